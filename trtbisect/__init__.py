@@ -1,0 +1,1 @@
+"""Reduce a failing TensorRT engine build to the few ONNX nodes and settings at fault."""

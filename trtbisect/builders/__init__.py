@@ -1,0 +1,1 @@
+"""One build in another process."""

@@ -1,0 +1,147 @@
+"""What every builder takes and returns."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trtbisect.settings import Settings
+
+Goal = Literal["parse", "build", "run"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: int
+    memory_mib: int
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """Which TensorRT a builder drives, and on what. None means unknown."""
+
+    product: str
+    """"TensorRT", "TensorRT-RTX", or "command" for a user's own check."""
+    version: str | None
+    command: tuple[str, ...]
+    """The interpreter, trtexec binary or check command."""
+    strongly_typed: bool = False
+    """True where precision comes from the model's types, so that --fp16 means a rewrite."""
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    python: str | None = None
+    libraries: tuple[str, ...] = ()
+    """Paths of the NVIDIA libraries that the builder really loaded."""
+    tactic_sources: Mapping[str, bool] = field(default_factory=dict)
+    """Each source this release has, and whether it is on by default."""
+    previews: Mapping[str, bool] = field(default_factory=dict)
+    """Each preview feature by its trtexec name, and whether it is on by default."""
+    pools: tuple[str, ...] = ()
+    compute_capabilities: tuple[int, ...] = ()
+    """The targets that --computeCapabilities accepts."""
+    warnings: tuple[str, ...] = ()
+    """Driver or library mismatches, shown in every summary."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.product} {self.version}" if self.version else self.product
+
+    def target(self, settings: Settings) -> str:
+        """What an engine built with these settings is for, in words."""
+        if settings.compute_capabilities:
+            return "compute capability " + ", ".join(f"{cc / 10:.1f}" for cc in settings.compute_capabilities)
+        if self.product == "TensorRT-RTX":
+            return "its default RTX GPUs" + ("" if self.gpus else " (built without a GPU)")
+        if settings.dla_core is not None:
+            return f"DLA core {settings.dla_core}"
+        if (settings.device or 0) < len(self.gpus):
+            gpu = self.gpus[settings.device or 0]
+            return f"{gpu.name} (compute capability {gpu.compute_capability / 10:.1f})"
+        return "an unknown device"
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    """An ONNX file; its external data, if any, is relative to its folder."""
+    settings: Settings
+    timeout: float | None = None
+    """Seconds for this build, not counting the start of a worker."""
+    goal: Goal = "build"
+    """The last stage to attempt. A builder that cannot stop after parsing goes on to build."""
+    verbose: bool = False
+    fresh: bool = False
+    """Use a process that has built nothing yet."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What happened, before any interpretation."""
+
+    passed: bool
+    stage: str
+    """The last stage entered: setup, parse, build, load, run, accuracy or unknown."""
+    log: str
+    """Standard output and error in order. The middle of a flood is left out, except for its warnings and errors."""
+    seconds: float
+    signal: str | None = None
+    crash_site: str | None = None
+    """The crashing library and offset, such as "libnvinfer.so.8+0x1a2b"."""
+    exit_code: int | None = None
+    timed_out: bool = False
+    cancelled: bool = False
+    engine_bytes: int | None = None
+    inconclusive: bool = False
+    """The build says nothing about the failure, such as a check that failed without matching --fail-regex."""
+
+
+@dataclass(frozen=True)
+class ParsedTensor:
+    """A tensor of TensorRT's parsed network."""
+
+    elem_type: int
+    """An ONNX TensorProto data type."""
+    dims: tuple[int, ...]
+    """-1 where dynamic."""
+
+
+class Builder(ABC):
+    """Builds in other processes. Every method may be called from several threads at once."""
+
+    @abstractmethod
+    def toolchain(self) -> Toolchain:
+        """Raises EnvironmentFault when there is no usable TensorRT."""
+
+    @abstractmethod
+    def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
+        """The settings that this builder will honour, and a note for each one that has no bearing here.
+
+        Raises InputError for a setting that affects the build and cannot be honoured. Where the network is
+        strongly typed, fp16 and bf16 stay set: the caller rewrites the model and clears them before building.
+        """
+
+    @abstractmethod
+    def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
+        """One attempt. Crashes and hangs are outcomes. Setting `cancel` says that nobody needs the answer."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Kills every process at once; builds under way return as cancelled."""
+
+    def default_jobs(self) -> int:
+        """How many builds this machine can usefully run at once."""
+        return 1
+
+    def warm(self, jobs: int) -> None:  # noqa: B027
+        """Starts, without waiting, whatever `jobs` builds at once will need."""
+
+    def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
+        """The types that TensorRT's parser gives the model's tensors, as far as it gets."""
+        return {}

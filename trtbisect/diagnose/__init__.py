@@ -1,0 +1,1 @@
+"""Why the build fails and what to do about it."""

@@ -1,0 +1,1 @@
+"""Log text to cause, kind and blamed layers."""

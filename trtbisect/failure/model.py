@@ -1,0 +1,55 @@
+"""A failure, as read from a log."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Stage = Literal["setup", "parse", "build", "load", "run", "accuracy", "unknown"]
+Kind = Literal[
+    "compiler",
+    "no-kernel",
+    "assertion",
+    "unsupported",
+    "limit",
+    "shape",
+    "workspace",
+    "gpu-memory",
+    "host-memory",
+    "cuda-fault",
+    "crash",
+    "timeout",
+    "mismatch",
+    "environment",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: Stage
+    kind: Kind
+    cause: str
+    """The first root-cause message without its log prefix, or the signal or timeout when there is none."""
+    layer: str | None = None
+    first_fault_layer: str | None = None
+    code: str | None = None
+    """The signal's name or TensorRT's error code."""
+    crash_site: str | None = None
+    weak: bool = False
+    """True when nothing but the stage and the way it ended tells this failure from another."""
+    evidence: tuple[str, ...] = ()
+    """The two or three log lines that show the cause, verbatim."""
+    suspects: tuple[str, ...] = ()
+    """Layer, operation and tensor names that the log points at, the most specific first."""
+    requested_bytes: int | None = None
+    """The memory that the failing step asked for."""
+
+    def to_json(self) -> dict[str, str | None]:
+        return {
+            "stage": self.stage,
+            "kind": self.kind,
+            "cause": self.cause,
+            "layer": self.layer,
+            "first_fault_layer": self.first_fault_layer,
+        }

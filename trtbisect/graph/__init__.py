@@ -1,0 +1,1 @@
+"""ONNX alone: the index, cuts and rewrites."""

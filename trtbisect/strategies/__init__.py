@@ -1,0 +1,1 @@
+"""Functions that propose smaller candidates."""

@@ -1,0 +1,1 @@
+"""Regression sweeps over models, settings and builders."""

@@ -1,0 +1,1 @@
+"""Generators of models whose TensorRT build fails, for the tests, the benchmark and the README."""

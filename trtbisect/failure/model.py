@@ -44,6 +44,16 @@ class Failure:
     """Layer, operation and tensor names that the log points at, the most specific first."""
     requested_bytes: int | None = None
     """The memory that the failing step asked for."""
+    operator: str | None = None
+    """The ONNX operator that the parser stopped at, or the plugin that is missing."""
+    region: tuple[str, ...] = ()
+    """The ONNX nodes that a verbose log lists for the ForeignNode in `layer`. The list may be cut short."""
+    cause_missing: bool = False
+    """True when the log shows that something failed but not why."""
+    verbose_cause: str | None = None
+    """A reason that TensorRT gave at the verbose level only. It is no part of the failure's identity."""
+    mismatches: tuple[str, ...] = ()
+    """The log's warnings about mismatched drivers and libraries."""
 
     def to_json(self) -> dict[str, str | None]:
         return {

@@ -1,0 +1,250 @@
+"""What TensorRT's messages mean. Phrases are in lower case and match anywhere in a message."""
+
+from __future__ import annotations
+
+from trtbisect.failure.model import Kind, Stage
+
+NO_IMPLEMENTATION = "could not find any implementation for node"
+
+CUDA_FAULTS = {
+    "illegal memory access": 700,
+    "illegal_address": 700,
+    "illegaladdress": 700,
+    "launch timed out": 702,
+    "device-side assert": 710,
+    "illegal instruction was": 715,
+    "misaligned address": 716,
+    "misaligned_address": 716,
+    "unspecified launch failure": 719,
+    "launch_failed": 719,
+    "uncorrectable ecc": 214,
+}
+"""The CUDA errors that poison the context, so that all that follows is an echo."""
+
+_CUDA_CODES = tuple(
+    f"{lead}{code}" for code in set(CUDA_FAULTS.values()) for lead in ("cuda error ", "cuda error: ", "cuda failure ")
+)
+
+# The first kind with a matching phrase wins.
+_KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
+    ("mismatch", ("accuracy mismatch:", "difference exceeds tolerance", "mismatched outputs")),
+    ("cuda-fault", (*CUDA_FAULTS, *_CUDA_CODES)),
+    (
+        "environment",
+        (
+            "could not load library",
+            "unable to load library",
+            "failed to load library",
+            "could not load plugin library",
+            "unable to open library",
+            "could not locate zlib",
+            "cannot open shared object",
+            "undefined symbol",
+            "no module named 'tensorrt",
+            "cuda initialization failure",
+            "driver version is insufficient",
+            "forward compatibility was attempted",
+            "unsupported display driver",
+            "no cuda-capable device",
+            "busy or unavailable",
+            "no kernel image is available",
+            "unsupported toolchain",
+            "but running against",
+            "unsupported sm",
+            "is not supported by this tensorrt release",
+            "does not have arch kind",
+            "incompatible device",
+            "version tag does not match",
+            "not compatible with this version of tensorrt",
+            "serialized engine version",
+            "_status_not_initialized",
+            "cublasstatus ==",
+            "nvrtc_error_builtin_operation_failure",
+            # Myelin was told that the GPU has no memory at all: the driver did not answer the query.
+            "called with invalid memory size (0)",
+            "no space left on device",
+        ),
+    ),
+    ("host-memory", ("bad_alloc", "bad allocation", "cannot allocate memory", "out of host memory", "memoryerror:")),
+    (
+        "workspace",
+        ("insufficient workspace", "exceeded mem budget", "workspace is too small", "workspace size is too small"),
+    ),
+    (
+        "gpu-memory",
+        (
+            "out of memory",
+            "out_of_memory",
+            "outofmemory",
+            "amount of gpu memory",
+            "device memory is insufficient",
+            "cuda error 2 ",
+            "_status_alloc_failed",
+            "due to oom error",
+        ),
+    ),
+    ("workspace", ("ficient memory on requested size",)),
+    (
+        "limit",
+        (
+            "exceeds the maximum",
+            "volume exceeds",
+            "exceeds 2^31",
+            "exceeds the limit",
+            "exceed the limit",
+            "too many dimensions",
+            "max_dims",
+            "copy operation",
+        ),
+    ),
+    ("no-kernel", (NO_IMPLEMENTATION, "no runners that implement", "kernel available", "no supported formats")),
+    ("compiler", ("myelin", "check(", "check_eq(", "ssa validation", "nvrtc compilation", "could not infer output")),
+    (
+        "shape",
+        (
+            "shape error",
+            "shape constraints",
+            "same shape",
+            "reshape would change",
+            "reshaping failed",
+            "wildcard",
+            "conformable",
+            "broadcast dimensions",
+            "incompatible dimensions",
+            "dimensions not compatible",
+            "dimension mismatch",
+            "same number of dimensions",
+            "dimensions must",
+            "must have identical dimensions",
+            "optimization profile",
+            "in profile",
+            "need profile",
+            "shape tensor",
+            "cannot find input tensor",
+            "does not take explicit shapes",
+        ),
+    ),
+    (
+        "unsupported",
+        (
+            "not supported",
+            "unsupported",
+            "does not support",
+            "only supports",
+            "not implemented",
+            "not handled",
+            "not allowed",
+            "no importer registered",
+            "plugin not found",
+            "plugin was not found",
+            "not find plugin",
+            "not found in plugin registry",
+            "cannot be quantized",
+            "must be an initializer",
+        ),
+    ),
+    ("assertion", ("assertion",)),
+)
+
+# These only say that an earlier step failed. The stage is the one that they prove, if any.
+_FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
+    (
+        "parse",
+        (
+            "failed to parse onnx",
+            "failed to parse the onnx",
+            "parsing model failed",
+            "could not parse onnx",
+            "could not parse the onnx",
+            "--- begin node",
+            "--- end node",
+        ),
+    ),
+    (
+        "build",
+        (
+            "engine != nullptr",
+            "engineptr != nullptr",
+            "engine could not be created",
+            "invalid engine. please ensure",
+            "failed to build",
+            "could not build engine",
+            "failed to create engine from network",
+            "build engine file failed",
+            "network validation failed",
+            "no myelin error exists",
+        ),
+    ),
+    ("setup", ("network and config setup failed",)),
+    ("load", ("engine deserialization failed", "inference set up failed", "could not deserialize engine")),
+    ("run", ("error occurred during inference",)),
+    (
+        "unknown",
+        (
+            "building engine failed",
+            "engine creation failed",
+            "failed to create engine",
+            "engine set up failed",
+            "factory function returned nullptr",
+            "'nonetype' object",
+            "failed | runtime:",
+        ),
+    ),
+)
+
+_NOISE = (
+    # TensorRT-RTX without a GPU.
+    "cuda runtime (in catchcudaerror",
+    # DeepStream looks for a cached engine before it builds one.
+    "deserialize engine failed because file path",
+    "differs from one already",
+    "hardware compatibility level is not supported",
+)
+
+_STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
+    ("accuracy", ("accuracy mismatch:", "difference exceeds tolerance", "mismatched outputs")),
+    (
+        "setup",
+        ("unknown option", "initialization failure", "importerror", "no module named", "createinferbuilder"),
+    ),
+    ("parse", ("modelimporter.cpp", "in function import", "could not open file")),
+    ("build", ("ibuilder::build", "skipping tactic", "getbesttactic", NO_IMPLEMENTATION, "optimizer", "compilegraph")),
+    ("load", ("deserializ", "createexecutioncontext", "::executioncontext::", "archivereader", "engine plan file")),
+    ("run", ("iexecutioncontext::", "enqueue", "executev2", "executioncontext.cpp")),
+    ("build", ("builder", "myelin", "check(", "ssa validation", "internal error")),
+)
+
+
+def kind_of(message: str) -> Kind:
+    lowered = message.lower()
+    # Myelin reports its budget, which is the workspace, through getErrorStr. An allocator names its own source file.
+    if "::geterrorstr::" in lowered and "outofmemory (requested size" in lowered:
+        return "workspace"
+    for kind, phrases in _KINDS:
+        for phrase in phrases:
+            if phrase in lowered:
+                return kind
+    return "unknown"
+
+
+def follow_on_stage(message: str) -> Stage | None:
+    """None unless the message only reports that an earlier step failed."""
+    return _first_stage(_FOLLOW_ONS, message)
+
+
+def stage_of(message: str) -> Stage | None:
+    return _first_stage(_STAGES, message)
+
+
+def is_noise(message: str) -> bool:
+    lowered = message.lower()
+    return any(phrase in lowered for phrase in _NOISE)
+
+
+def _first_stage(table: tuple[tuple[Stage, tuple[str, ...]], ...], message: str) -> Stage | None:
+    lowered = message.lower()
+    for stage, phrases in table:
+        for phrase in phrases:
+            if phrase in lowered:
+                return stage
+    return None

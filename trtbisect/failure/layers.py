@@ -1,0 +1,123 @@
+"""Finds the names of layers, nodes and tensors in TensorRT's messages."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+FOREIGN_START, FOREIGN_END = "{ForeignNode[", "]}"
+SOURCE_TAIL = re.compile(r"\sIn [\w~:<>()]{1,120} at [^\s:]{0,2}:?[^\s:]{1,200}:\d{1,6}")
+"""Where newer releases say which function raised the error."""
+
+_MOST_SUSPECTS = 40
+_NO_IMPLEMENTATION = re.compile(r"[Cc]ould not find any implementation for node (.+)")
+_LAYER_PATTERNS = tuple(
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r"GPU error during getBestTactic: (.{1,1000}?) : ",
+        r"Failing node: (.+)",
+        r"(?:^|Error \()([^\s(][^\n]{0,300}?|\(Unnamed[^\n]{1,60}?): I[A-Z]\w{1,40}Layer ",
+        r"\bI[A-Z]\w{1,40}Layer `?([^\s:`]{1,300}(?:::[^\s:`]{1,300})?|\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\])`?:",
+        r"failed\. (.{1,300}?) has no runners",
+        r"\bNode (\S{1,300}) cannot be quantized",
+        r"Error \((\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\]|[\w.]{0,150}[/_][\w./]{1,200}(?<!_output)): ",
+    )
+)
+_NAMED = re.compile(
+    r"""(?:operation|tensor|node|layer|input|output|name):? ['"`]([^'"`\n]{1,300})['"`]"""
+    r"|\bname=([^\s,]{1,300})| // ([^\n,]{1,300})"
+)
+_OPERAND = re.compile(r"(?<!\S)(\S{1,300}?)(?:-HOST)?-[({]")
+_NAME_LIKE = re.compile(r"[^\s,;()\[\]{}'\"`=|]+")
+_PARSING = re.compile(r'While parsing node number \d{1,9} \[([^\s\]]{1,200})(?: -> "(.{0,500}?)")?\]')
+_PARSER_ERROR = re.compile(r"In node -?\d{1,9} with name: (.{0,500}?) and operator: (\S{0,200}) \(")
+_NODE_NAME = re.compile(r'^(?:Node name: (.+)|name: "(.+)"$)|Invalid Node - (.+)', re.MULTILINE)
+_PLUGIN = re.compile(r"(?:not find plugin|No importer registered for op):? ([\w:]{1,200})")
+
+
+@dataclass(frozen=True)
+class ParsedNode:
+    """The node that the parser stopped at, as far as the log tells."""
+
+    operator: str | None
+    name: str | None
+    output: str | None
+
+
+def is_foreign(layer: str) -> bool:
+    return layer.startswith(FOREIGN_START)
+
+
+def foreign_node(text: str) -> str | None:
+    start = text.find(FOREIGN_START)
+    end = text.find(FOREIGN_END, start) if start >= 0 else -1
+    return text[start : end + len(FOREIGN_END)] if end >= 0 else None
+
+
+def without_foreign_nodes(text: str) -> str:
+    """Also drops one that the end of a truncated line cuts short."""
+    before, *rests = text.split(FOREIGN_START)
+    return " ".join([before, *(rest.partition(FOREIGN_END)[2] for rest in rests)])
+
+
+def closing_layer(text: str) -> str | None:
+    """The layer in "Could not find any implementation for node ..."."""
+    found = _NO_IMPLEMENTATION.search(text)
+    if not found:
+        return None
+    layer = found[1]
+    if is_foreign(layer) and FOREIGN_END in layer:
+        return layer[: layer.rindex(FOREIGN_END) + len(FOREIGN_END)]
+    layer = SOURCE_TAIL.split(layer, 1)[0].partition(" due to insufficient workspace")[0].rstrip()
+    if ".)" in layer:
+        return layer[: layer.rindex(".)")]
+    return layer.removesuffix(".") or None
+
+
+def named_layer(text: str) -> str | None:
+    """The layer that an error is about."""
+    if layer := closing_layer(text):
+        return layer
+    # A ForeignNode that is only part of an operand's name is not what the message is about.
+    if layer := foreign_node(text.replace("_" + FOREIGN_START, "")):
+        return layer
+    for pattern in _LAYER_PATTERNS:
+        if found := pattern.search(text):
+            return found[1].strip()
+    return None
+
+
+def mentioned_names(text: str) -> list[str]:
+    """What may be names in a message, the likeliest first. Only a model can tell which of them are."""
+    text = without_foreign_nodes(SOURCE_TAIL.sub("", text))
+    names = [found[found.lastindex or 0] for found in _NAMED.finditer(text)]
+    if "-(" in text:
+        names += _OPERAND.findall(text)
+    names += [
+        word.rstrip(".:")
+        for word in _NAME_LIKE.findall(text)
+        if ("_" in word or "/" in word) and ".cpp" not in word and ".h:" not in word and "//" not in word
+    ]
+    return list(dict.fromkeys(name.strip() for name in names))[:_MOST_SUSPECTS]
+
+
+def parsed_node(text: str) -> ParsedNode | None:
+    """`text` is all that the parser printed."""
+    parsing, error, plugin = _PARSING.search(text), _PARSER_ERROR.search(text), _PLUGIN.search(text)
+    named = _NODE_NAME.search(text)
+    if not (parsing or error or named):
+        return None
+    name = named[named.lastindex or 0].strip() if named else error and error[1]
+    operator = parsing[1] if parsing else error[2] if error else plugin and plugin[1]
+    return ParsedNode(operator or None, name or None, parsing[2] if parsing else None)
+
+
+def missing_plugin(text: str) -> str | None:
+    found = _PLUGIN.search(text)
+    return found[1] if found else None
+
+
+def metadata_nodes(metadata: str) -> tuple[str, ...]:
+    """The names in "[ONNX Layer: a][ONNX Layer: b]", less a last one that is cut short."""
+    entries = (entry.rstrip("\x1e\x1f \t") for entry in metadata.split("[ONNX Layer: ")[1:])
+    return tuple(entry[:-1] for entry in entries if entry.endswith("]"))

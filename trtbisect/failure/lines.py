@@ -1,0 +1,81 @@
+"""One log line to its severity and text, whichever program printed it and whatever wrapped it since."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Literal
+
+Severity = Literal["error", "warning", "info", "raw"]
+"""A raw line has no log prefix: it continues a message or went straight to standard error."""
+
+_PREFIX_REACH = 240
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,30}[A-Za-z]")
+_STAMP = r"\d{1,4}[-/]\d\d[-/]\d{2,4}[-T ]\d\d:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_WRAPPERS = re.compile(
+    rf"""(?:[ \t\ufeff]{{0,40}}(?:
+        >(?!>>>)                                           # Markdown quote
+      | `{{3}}[a-z]{{0,12}}$ | `{{1,3}}                    # Markdown fence or code span
+      | \[?(?:{_STAMP}|{_CLOCK})\]?:?(?:\ std(?:out|err)\ [FP])?
+      | [^\t]{{1,80}}\t[^\t]{{1,80}}\t\ufeff?(?=\d{{4}}-)  # gh run view --log
+      | [\w.-]{{1,64}}\ {{1,30}}\|(?=\ |$)                 # docker compose
+      | \#\d{{1,4}}\ \d{{1,6}}\.\d{{1,3}}                  # docker build
+      | \[(?:pod/[\w./-]{{1,160}}|rank\d{{1,4}}|[\w.]{{1,40}}-\d{{1,3}})\]:?
+      | \([\w ]{{1,40}}\ pid=\d{{1,8}}\)
+      | [A-Z][a-z]{{2}}\ [ \d]\d\ {_CLOCK}\ [\w.-]{{1,64}}\ [\w.-]{{1,64}}(?:\[\d{{1,8}}\])?:  # journald
+      | \#\#\[[a-z]{{4,8}}\]
+    )){{1,8}}\ ?""",
+    re.VERBOSE,
+)
+_LEVEL_WORD = "INTERNAL_ERROR|CRITICAL|FATAL|ERROR|WARNING|WARN|INFO|VERBOSE|DEBUG"
+_TENSORRT_PREFIX = re.compile(r"\[TRT\] \[([FEWIV])\] ?|\[([FEWIV])\] \[TRT\] ?")
+_TAG = re.compile(
+    rf"""[ :|-]{{0,8}}(?:
+        \[(?P<letter>[FEWIVX!])\]
+      | \[(?P<runtime>[FEWIV]):onnxruntime[^\]]{{0,160}}\]
+      | (?P<glog>[FEWI])\d{{4}}\ {_CLOCK}\ {{1,8}}\d{{1,16}}\ [\w.-]{{1,60}}:\d{{1,6}}\]
+      | \[(?:{_STAMP})?\ {{0,6}}(?P<boxed>(?i:{_LEVEL_WORD}))\ {{0,6}}\]
+      | (?P<word>{_LEVEL_WORD})(?=:|\ {{1,6}}[-|\[])(?::[a-z_.]{{1,60}}(?=[ :]))?
+      | (?P<library>\[(?:TRT|TensorRT|Torch-TensorRT)[\w -]{{0,40}}\])
+      | [\w.]{{1,60}}(?=\ -\ (?:{_LEVEL_WORD})\ -)
+    )""",
+    re.VERBOSE,
+)
+_TAG_END = re.compile(r"(?::| -| \|)? {0,4}")
+_SEVERITIES: dict[str, Severity] = {"F": "error", "E": "error", "!": "error", "C": "error", "W": "warning"}
+
+
+def split_line(line: str) -> tuple[Severity, str, bool]:
+    """The line's severity, its text, and whether its prefix says that TensorRT wrote it."""
+    if line.startswith('{"log":'):
+        line = _from_container_record(line)
+    line = strip_colour(line)
+    if found := _TENSORRT_PREFIX.search(line, 0, _PREFIX_REACH):
+        return _SEVERITIES.get(found[1] or found[2], "info"), line[found.end() :].rstrip("` "), True
+    position = wrappers.end() if (wrappers := _WRAPPERS.match(line)) else 0
+    start = position
+    severity: Severity = "raw"
+    from_tensorrt = False
+    while position - start < _PREFIX_REACH and (tag := _TAG.match(line, position)):
+        position = tag.end()
+        if tag.lastgroup == "library":
+            from_tensorrt = True
+        elif tag.lastgroup:
+            level = tag[tag.lastgroup].upper().removeprefix("INTERNAL_")
+            severity = _SEVERITIES.get(level[0], "info")
+    if position > start and (end := _TAG_END.match(line, position)):
+        position = end.end()
+    from_tensorrt = from_tensorrt or "tensorrt_execution_provider" in line[start:position]
+    return severity, line[position:].rstrip("` "), from_tensorrt
+
+
+def strip_colour(line: str) -> str:
+    return _COLOUR.sub("", line) if "m" in line or "\x1b" in line else line
+
+
+def _from_container_record(line: str) -> str:
+    try:
+        return str(json.loads(line)["log"]).rstrip("\r\n")
+    except (ValueError, RecursionError):
+        return line

@@ -1,0 +1,203 @@
+"""Log text to a Failure."""
+
+from __future__ import annotations
+
+import re
+from typing import cast, get_args
+
+from trtbisect.failure import layers
+from trtbisect.failure.cause import Chain, find_chain
+from trtbisect.failure.condense import condense
+from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of, stage_of
+from trtbisect.failure.model import Failure, Kind, Stage
+from trtbisect.failure.transcript import Message, Transcript, transcribe
+
+NO_CAUSE = "The log holds no cause, only errors that follow from an earlier one."
+
+_LONGEST_CAUSE = 600
+_CODE = re.compile(r"Error Code:? (\d{1,2})")
+_REQUESTED = re.compile(
+    r"(?:requested size of |Requested size was |allocating |GPU memory \(|budget of \d{1,20}\. Need )(\d{1,20})"
+)
+_PARSER_LEAD = re.compile(
+    r"(?:ModelImporter\.cpp:\d{1,6}: )?(?:ERROR: )?[^\n]{0,300}? In function \w{1,80}:\n\[\d{1,2}\] "
+    r"|In node -?\d{1,9} (?:with name: .{0,500}? and operator: \S{0,200} )?\(\w{1,80}\): [A-Z_]{1,40}: "
+)
+_NEXT_MYELIN_ERROR = re.compile(r"; \[\w{1,80}\.(?:cpp|h):")
+_OPERAND_DUMP = re.compile(r"\s{0,40}(?:\d{1,9}: \w{1,60}: |BEGIN |END |(?:in|out)put-\d|\| )")
+_OUTLIVES_A_CRASH = ("environment", "host-memory", "gpu-memory", "cuda-fault")
+
+
+def read_failure(
+    log: str,
+    *,
+    stage: str | None = None,
+    signal: str | None = None,
+    crash_site: str | None = None,
+    timed_out: bool = False,
+) -> Failure:
+    """Reads the log of a run that is known to have failed. The keywords are what its builder observed."""
+    if "\r" in log:
+        log = log.replace("\r\n", "\n").replace("\r", "\n")
+    run = transcribe(condense([log]))
+    if stage not in (None, "unknown"):
+        run.stage = stage
+    run.signal = signal or run.signal
+    run.crash_site = crash_site or run.crash_site
+    if timed_out and not run.timeout:
+        run.timeout = "timed out"
+    return failure_of(run)
+
+
+def failure_of(run: Transcript) -> Failure:
+    signal = None if run.timeout else run.signal
+    killed = signal == "SIGKILL"
+    chain = find_chain(run, died=signal is not None, timed_out=run.timeout is not None or killed)
+    root = chain.root
+    node = _parsed_node(run, root)
+    stage = _stage(run, root, node)
+    operator = (node and node.operator) or (layers.missing_plugin(root.text) if root else None)
+    layer = _layer(run, chain, node, stage)
+    first_fault = _first_fault_layer(root, layer)
+    crash_site = run.crash_site if signal else None
+    unexplained = root is not None and _is_bare_closing(root)
+    return Failure(
+        stage=stage,
+        kind=_kind(run, root, signal, stage),
+        cause=_cause(root, node) if root else _ending(run, signal),
+        layer=layer,
+        first_fault_layer=first_fault,
+        code=signal or _error_code(chain),
+        crash_site=crash_site,
+        # Every abort ends in the C library.
+        weak=unexplained or (root is None and (crash_site is None or crash_site.startswith("libc."))),
+        evidence=_evidence(run, chain),
+        suspects=_suspects(root, node, first_fault, layer),
+        requested_bytes=_requested_bytes(run, chain),
+        operator=operator,
+        region=layers.metadata_nodes(run.regions.get(layer or "", "")),
+        cause_missing=(unexplained and layers.is_foreign(layer or "")) or not (root or signal or run.timeout),
+        verbose_cause=_cause(chain.verbose_reason, None) if chain.verbose_reason and unexplained else None,
+        mismatches=tuple(run.mismatches),
+    )
+
+
+def _is_bare_closing(message: Message) -> bool:
+    return NO_IMPLEMENTATION in message.text.lower() and kind_of(message.text) == "no-kernel"
+
+
+def _parsed_node(run: Transcript, root: Message | None) -> layers.ParsedNode | None:
+    if root is None or run.stage not in (None, "parse") or "Skipping tactic" in root.text:
+        return None
+    return layers.parsed_node("\n".join(message.text for message in run.messages if message.severity != "warning"))
+
+
+def _stage(run: Transcript, root: Message | None, node: layers.ParsedNode | None) -> Stage:
+    own = stage_of(root.text) if root else None
+    if own == "accuracy":
+        return own
+    if run.stage in get_args(Stage):
+        return cast(Stage, run.stage)
+    if node:
+        return "parse"
+    proved = (follow_on_stage(message.lines[0]) for message in run.messages if message.severity != "warning")
+    followed = next((stage for stage in proved if stage not in (None, "unknown")), None)
+    if own == "setup" or (own and followed not in ("parse", "load", "run")):
+        return own
+    return followed or ("build" if run.timed else "load" if run.built else "unknown")
+
+
+def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stage) -> Kind:
+    if root is None:
+        return "timeout" if run.timeout else "host-memory" if signal == "SIGKILL" else "crash" if signal else "unknown"
+    kind = kind_of(root.text)
+    if signal and kind not in _OUTLIVES_A_CRASH:
+        return "crash"
+    if kind == "workspace" and stage in ("load", "run"):
+        return "gpu-memory"
+    if kind == "assertion" and stage == "parse":
+        # The parser asserts what it needs of a node.
+        return "unsupported"
+    if kind == "unknown" and "Skipping tactic" in root.text:
+        return "no-kernel" if root.text.partition("Skipping tactic")[2].split(" due")[0].strip(" 0x") else "compiler"
+    return kind
+
+
+def _cause(root: Message, node: layers.ParsedNode | None) -> str:
+    text = root.text
+    if lead := _PARSER_LEAD.match(text):
+        text = text[lead.end() :]
+    first, *rest = _NEXT_MYELIN_ERROR.split(text, 1)[0].split("\n")
+    text = "\n".join([first.strip(), *(line.strip() for line in rest if not _OPERAND_DUMP.match(line))])
+    if node and node.operator:
+        text = f"{node.operator}: {text}"
+    return text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 4] + " ..."
+
+
+def _ending(run: Transcript, signal: str | None) -> str:
+    if run.timeout:
+        return f"TIMEOUT: {run.timeout}"
+    if signal == "SIGKILL":
+        return "SIGKILL: the process was killed, as the kernel does when the host runs out of memory"
+    if signal:
+        return f"{signal} at {run.crash_site}" if run.crash_site else signal
+    return NO_CAUSE
+
+
+def _layer(run: Transcript, chain: Chain, node: layers.ParsedNode | None, stage: Stage) -> str | None:
+    for message in (chain.closing, chain.root):
+        if message and (layer := layers.named_layer(message.text)):
+            return layer
+    if node:
+        return node.name
+    ended = chain.closing or chain.root
+    return (ended.timed if ended else run.timed) if stage == "build" else None
+
+
+def _first_fault_layer(root: Message | None, layer: str | None) -> str | None:
+    if root is None or kind_of(root.lines[0]) != "cuda-fault":
+        return None
+    first = layers.named_layer(root.text) or root.timed
+    return first if first != layer else None
+
+
+def _error_code(chain: Chain) -> str | None:
+    for message in (chain.root, chain.closing):
+        if message and "Skipping tactic" not in message.lines[0] and (found := _CODE.search(message.lines[0])):
+            return found[1]
+    return None
+
+
+def _evidence(run: Transcript, chain: Chain) -> tuple[str, ...]:
+    lines = []
+    if chain.root:
+        lines += [chain.root.verbatim, *chain.root.lines[1:2]]
+    if chain.closing:
+        lines.append(chain.closing.verbatim)
+    if run.last_words:
+        lines.append(run.last_words)
+    if not lines:
+        lines = [message.verbatim for message in run.messages if message.severity == "error"][:2]
+    return tuple(dict.fromkeys(lines))[:3]
+
+
+def _suspects(
+    root: Message | None, node: layers.ParsedNode | None, first_fault: str | None, layer: str | None
+) -> tuple[str, ...]:
+    names = [first_fault]
+    if node:
+        names += [node.name, node.output]
+    elif root and NO_IMPLEMENTATION not in root.text.lower():
+        names += [layers.named_layer(root.text), *layers.mentioned_names(root.text)]
+    return tuple(dict.fromkeys(name for name in [*names, layer] if name))
+
+
+def _requested_bytes(run: Transcript, chain: Chain) -> int | None:
+    if chain.root is None or kind_of(chain.root.text) not in ("workspace", "gpu-memory"):
+        return None
+    if run.needed_bytes:
+        return run.needed_bytes
+    for message in (chain.root, chain.verbose_reason):
+        if message and (found := _REQUESTED.search(message.text)):
+            return int(found[1])
+    return None

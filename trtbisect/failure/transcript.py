@@ -1,0 +1,215 @@
+"""Log lines to whole messages, and what else a log says about how the run went."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from trtbisect.failure.kinds import is_noise, kind_of
+from trtbisect.failure.lines import Severity, split_line, strip_colour
+
+_MOST_LINES = 16
+_MOST_MESSAGES = 4000
+_MOST_MISMATCHES = 4
+_NUMBERING = re.compile(r"\s{0,40}(?:Error\[\d{1,2}\]: |\d{1,2}: (?=[^ ]))?")
+_STARTS_MESSAGE = re.compile(
+    r"Error Code:? \d|CHECK(?:_[A-Z]{2})?\(|Skipping tactic|Could not find any implementation|Could not load library"
+    r"|SSA validation FAIL|While parsing node|In node -?\d|Invalid Node - |In function \w|terminate called|what\(\): "
+)
+_PYTHON_ERROR = re.compile(r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): ")
+_TIMED = re.compile(r"(?:Timing Runner: |Computing costs for )(.+)")
+_NEEDED = re.compile(r"(?:Exceeded mem budget of \d{1,20}\. Need|requested size of|[Nn]eed\w{0,2}:?) (\d{4,20})")
+_STATUS = re.compile(r"trtbisect: (?:stage (\w+)|crashed with (\w+)(?: at (\S+))?|(timed out.*))")
+_DEATH = re.compile(
+    r"(Segmentation fault|Bus error|Floating point exception|Aborted(?= {0,30}(?:\(core|$))"
+    r"|Illegal instruction(?! was)|(?:^|(?<=\d )|(?<=OOM))Killed\b)"
+    r"|(?:[Ss]ignal:? [(<]?(?:Signals\.)?|died with <Signals\.)(SIG[A-Z]{3,4}|\d{1,2}(?=\) received))"
+    r"|exit(?:ed with)?(?: code| status)?:? (13[2-9])\b"
+    r"|(0x[cC]0000005)\b"
+)
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Floating point exception": "SIGFPE",
+    "Aborted": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Killed": "SIGKILL",
+    "0xc0000005": "SIGSEGV",
+    "0xC0000005": "SIGSEGV",
+}
+_SIGNAL_NUMBERS = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
+_MISMATCHES = ("was linked against", "was compiled against", "Using an engine plan file across different models")
+_BUILT = ("Engine generation completed", "Engine built in", "Finished engine building")
+
+
+@dataclass
+class Message:
+    severity: Severity
+    lines: list[str]
+    verbatim: str
+    """The first line as the log has it."""
+    from_tensorrt: bool
+    timed: str | None
+    """The layer that was being timed, in a verbose log."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def is_unfinished(self) -> bool:
+        """Whether a following line with no prefix belongs to this message."""
+        first = self.lines[0]
+        if "Error Code" in first and "Skipping tactic" not in first:
+            text = self.text
+            return text.count("(") > text.count(")")
+        if self.lines[-1].endswith((":", "]")) and len(self.lines) == 1:
+            return True
+        return first.endswith((",", "]", "---")) or 'input: "' in first or "Invalid Node - " in self.lines[-1]
+
+
+@dataclass
+class Transcript:
+    """The last run in a log, from the start of its last stage."""
+
+    messages: list[Message] = field(default_factory=list)
+    """Errors, warnings, skipped tactics and the unprefixed lines that look like any of them."""
+    command: str | None = None
+    verdict: str | None = None
+    """PASSED or FAILED, from trtexec's closing line."""
+    stage: str | None = None
+    signal: str | None = None
+    crash_site: str | None = None
+    timeout: str | None = None
+    last_words: str | None = None
+    """The line that reports the signal or the timeout."""
+    timed: str | None = None
+    built: bool = False
+    needed_bytes: int | None = None
+    """What the last layer timed asked for, in a verbose log."""
+    regions: dict[str, str] = field(default_factory=dict)
+    """The metadata of the latest ForeignNodes."""
+    mismatches: list[str] = field(default_factory=list)
+
+
+def transcribe(lines: Iterable[str]) -> Transcript:
+    """Of several trtexec runs, the last that did not pass is kept."""
+    run = Transcript()
+    failed_run = None
+    current: Message | None = None
+    for line in lines:
+        severity, text, from_tensorrt = split_line(line)
+        if not text or text.isspace():
+            continue
+        if text.startswith("&&&& "):
+            if text.startswith("&&&& RUNNING"):
+                if run.verdict != "PASSED" and (run.command or run.signal):
+                    failed_run = run
+                run = Transcript()
+            _note_banner(run, text)
+            current = None
+        elif severity == "info" and "Skipping tactic" not in text:
+            _note_progress(run, text)
+            current = None
+        elif not from_tensorrt and _note_ending(run, text, line):
+            current = None
+        elif severity == "raw" and current and _continues(current, text):
+            if len(current.lines) < _MOST_LINES:
+                current.lines.append(text)
+        elif severity != "raw" or _is_telling(text):
+            current = _note_message(run, severity, text, line, from_tensorrt)
+        else:
+            current = None
+    return failed_run if failed_run and run.verdict == "PASSED" else run
+
+
+def _continues(message: Message, text: str) -> bool:
+    if message.lines[-1].endswith(":") and text.startswith("["):
+        return True
+    return message.is_unfinished() and not _STARTS_MESSAGE.search(text, 0, 300) and not _PYTHON_ERROR.match(text)
+
+
+def _is_telling(text: str) -> bool:
+    if _STARTS_MESSAGE.search(text, 0, 300) or is_python_error(text) or text.startswith("Could not open file"):
+        return True
+    # Indented lines are help texts, settings and source code from tracebacks.
+    return not text[0].isspace() and kind_of(text[:400]) != "unknown"
+
+
+def is_python_error(text: str) -> bool:
+    return _PYTHON_ERROR.match(text) is not None
+
+
+def _note_message(run: Transcript, severity: Severity, text: str, line: str, from_tensorrt: bool) -> Message:
+    numbering = _NUMBERING.match(text)
+    text = text[numbering.end() :] if numbering else text
+    from_tensorrt = from_tensorrt or bool(numbering and numbering[0].strip())
+    message = Message(severity, [text], strip_colour(line).strip(), from_tensorrt, run.timed)
+    if severity == "warning" and any(phrase in text for phrase in _MISMATCHES):
+        if text not in run.mismatches and len(run.mismatches) < _MOST_MISMATCHES:
+            run.mismatches.append(text)
+    elif not is_noise(text):
+        if len(run.messages) >= _MOST_MESSAGES:
+            # A cause is the first error or the last skipped tactic, so the middle of a flood can go.
+            middle = slice(_MOST_MESSAGES // 4, -_MOST_MESSAGES // 4)
+            run.messages[middle] = _first_of_each_sort(run.messages[middle])
+        run.messages.append(message)
+    return message
+
+
+def _first_of_each_sort(messages: list[Message]) -> list[Message]:
+    first: dict[tuple[Severity, str, bool], Message] = {}
+    for message in messages:
+        text = message.lines[0][:400]
+        first.setdefault((message.severity, kind_of(text), "Skipping tactic" in text), message)
+    return list(first.values())
+
+
+def _note_banner(run: Transcript, text: str) -> None:
+    banner, separator, command = text.partition(" # ")
+    if separator:
+        run.command = command
+    if banner.startswith(("&&&& PASSED", "&&&& FAILED")):
+        run.verdict = banner[5:11]
+    if run.verdict == "PASSED":
+        run.messages.clear()
+
+
+def _note_progress(run: Transcript, text: str) -> None:
+    if text.startswith(("---------------", "===============")):
+        if found := _TIMED.search(text):
+            layer = found[1].rpartition(" (")[0] if found[0].startswith("Timing") else found[1]
+            if layer and layer != run.timed:
+                run.timed, run.needed_bytes = layer, None
+    elif text.startswith("ForeignNode {"):
+        layer, separator, metadata = text.removeprefix("ForeignNode ").partition(" metadata:")
+        if separator:
+            run.regions[layer] = metadata
+            if len(run.regions) > 16:
+                del run.regions[next(iter(run.regions))]
+    elif text.startswith(_BUILT):
+        run.built, run.timed = True, None
+    elif ("budget" in text or "workspace" in text) and (found := _NEEDED.search(text)):
+        run.needed_bytes = int(found[1])
+
+
+def _note_ending(run: Transcript, text: str, line: str) -> bool:
+    if status := _STATUS.match(text):
+        if status[1]:
+            run.stage, run.timed = status[1], None
+            # Whatever the last stage complained of, it got through.
+            run.messages.clear()
+            return True
+        run.signal, run.crash_site, run.timeout = status[2], status[3], status[4]
+    elif "Error Code" not in text and (death := _DEATH.search(text, 0, 200)):
+        number = int(death[2]) if death[2] and death[2].isdigit() else int(death[3] or 128) - 128
+        signal = _SIGNALS.get(death[1] or death[4]) or _SIGNAL_NUMBERS.get(number) or death[2]
+        if signal not in _SIGNAL_NUMBERS.values():
+            return False
+        if run.signal:
+            return True
+        run.signal = signal
+    else:
+        return False
+    run.last_words = strip_colour(line).strip()
+    return True

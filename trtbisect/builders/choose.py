@@ -1,0 +1,36 @@
+"""Opens the builder that the user asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtbisect.builders.base import Builder
+from trtbisect.errors import InputError
+
+
+def open_builder(
+    python: Path | None = None,
+    trtexec: Path | None = None,
+    check: str | None = None,
+    fail_regex: Sequence[str] = (),
+    fail_codes: Sequence[int] = (),
+) -> Builder:
+    """Returns at once; a Python builder starts its first worker in the background."""
+    given = {"--python": python, "--trtexec": trtexec, "--check": check}
+    chosen = [flag for flag, value in given.items() if value is not None]
+    if len(chosen) > 1:
+        raise InputError(f"{' and '.join(chosen)} each choose the builder. Give only one.")
+    if check is not None:
+        from trtbisect.builders.command import CommandBuilder
+
+        return CommandBuilder(check, fail_regex, fail_codes)
+    if fail_regex or fail_codes:
+        raise InputError("--fail-regex and --fail-code describe how a command fails. Add --check, or remove them.")
+    if trtexec is not None:
+        from trtbisect.builders.trtexec import TrtexecBuilder
+
+        return TrtexecBuilder(trtexec)
+    from trtbisect.builders.python import PythonBuilder
+
+    return PythonBuilder(python)

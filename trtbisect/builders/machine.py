@@ -1,0 +1,42 @@
+"""How many builds this machine can hold."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtbisect.builders.base import Gpu
+
+_MAX_CPU_JOBS = 8
+_MAX_JOBS_PER_GPU = 4
+_HOST_MIB_PER_CPU_JOB = 1024
+# A job on a GPU is a worker and its spare, each with a context and kernel libraries of 2 to 3 GiB, and a build.
+_HOST_MIB_PER_GPU_JOB = 8192
+_GPU_MIB_PER_JOB = 10240
+
+
+def job_count(gpus: Sequence[Gpu], cores: int, host_mib: int) -> int:
+    if not gpus:
+        return max(1, min(cores, _MAX_CPU_JOBS, host_mib // _HOST_MIB_PER_CPU_JOB))
+    slots = sum(max(1, min(_MAX_JOBS_PER_GPU, gpu.memory_mib // _GPU_MIB_PER_JOB)) for gpu in gpus)
+    return max(1, min(slots, cores, host_mib // _HOST_MIB_PER_GPU_JOB))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # No container, or "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def available_mib() -> int:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    available = next(int(line.split()[1]) >> 10 for line in lines if line.startswith("MemAvailable:"))
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            available = min(available, int(Path(limit).read_text()) >> 20)
+    return available

@@ -1,0 +1,262 @@
+"""Keeps workers warm, and replaces those that die."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any, Literal
+
+from trtbisect.builders.base import Gpu
+from trtbisect.builders.process import CANCEL_CHECK_SECONDS, Child, Heard
+from trtbisect.errors import EnvironmentFault
+
+_START_SCRIPT = Path(__file__).with_name("worker") / "start.py"
+_START_TIMEOUT = 300
+_START_ATTEMPTS = 3
+
+Message = dict[str, Any]
+Plugins = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class Worker:
+    def __init__(self, python: str, device: int, describe: bool) -> None:
+        token = f"trtbisect-reply-{os.urandom(8).hex()}:"
+        argv = [python, str(_START_SCRIPT), token, str(device or "any"), *(["describe"] if describe else [])]
+        self.child = Child(argv, token.encode())
+        self.device = device
+        self.state: Literal["starting", "idle", "busy"] = "starting"
+        self.untouched = True
+        self.plugins: Plugins | None = None
+        """Loaded for good, if any."""
+        self.resident_mib_at_start = 0
+
+    def ask(
+        self, request: Message | None, timeout: float | None, cancel: threading.Event | None = None, grace: float = 0
+    ) -> tuple[Heard, Message]:
+        """The reply is empty if there was none or it was garbled."""
+        if request:
+            self.child.send(json.dumps(request).encode())
+        heard = self.child.listen(timeout, cancel, grace)
+        try:
+            reply = json.loads(heard.reply)
+        except ValueError:
+            reply = None
+        return heard, reply if isinstance(reply, dict) and "resident_mib" in reply else {}
+
+
+class Pool:
+    """Starts its first worker at once. That one also says what the toolchain is."""
+
+    def __init__(self, python: str) -> None:
+        self._python = python
+        self._changed = threading.Condition()
+        self._workers: list[Worker] = []
+        self._waiting: Counter[tuple[int | None, bool]] = Counter()
+        self._gpus: tuple[Gpu, ...] | None = None
+        self._facts: Message | None = None
+        self._fault: str | None = None
+        self._failed_starts = 0
+        self._spares_that_did_not_fit = 0
+        self._jobs = 0
+        self._device: int | None = None
+        self._lost_one = False
+        self._warm_up = True
+        self._closed = False
+        self.start_seconds = 0.0
+        with self._changed:
+            self._start(0, describe=True)
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Known seconds before the facts are."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._gpus is not None or self._fault or self._closed)
+            return self._gpus or ()
+
+    def facts(self) -> Message:
+        with self._changed:
+            self._changed.wait_for(lambda: self._facts or self._fault or self._closed)
+            if self._facts is None:
+                raise EnvironmentFault(self._fault or "The builder was closed before TensorRT had started.")
+            return self._facts
+
+    def warm(self, jobs: int) -> None:
+        with self._changed:
+            self._jobs = jobs
+            self._top_up()
+
+    def prefer_device(self, device: int | None) -> None:
+        """Spares start on this GPU from now on, and idle workers on others go. None spreads them."""
+        with self._changed:
+            self._device = device
+            for worker in [w for w in self._workers if w.state == "idle" and w.device not in self._devices(device)]:
+                self._retire(worker)
+
+    def preferred_devices(self) -> list[int]:
+        return self._devices(self._device)
+
+    def _devices(self, device: int | None) -> list[int]:
+        """The GPUs that may serve a request: a different kind could give a different answer."""
+        if device is not None:
+            return [device]
+        return [index for index, gpu in enumerate(self._gpus or ()) if self._gpus and gpu == self._gpus[0]] or [0]
+
+    def take(
+        self, device: int | None, plugins: Plugins | None, fresh: bool, cancel: threading.Event | None
+    ) -> Worker | None:
+        """The first suitable worker to be ready; None once cancelled or closed."""
+        with self._changed:
+            if device != self._device:
+                self.prefer_device(device)
+            self._waiting[device, fresh] += 1
+            try:
+                while not self._closed and not (cancel and cancel.is_set()):
+                    if self._fault and self._facts is None:
+                        raise EnvironmentFault(self._fault)
+                    if worker := self._idle_worker(device, plugins, fresh):
+                        worker.state, worker.untouched, worker.plugins = "busy", False, plugins
+                        self._top_up()
+                        return worker
+                    self._start_for(device, plugins, fresh)
+                    self._changed.wait(CANCEL_CHECK_SECONDS if cancel else None)
+                return None
+            finally:
+                self._waiting[device, fresh] -= 1
+                self._changed.notify_all()
+
+    def give_back(self, worker: Worker, reusable: bool, crashed: bool) -> None:
+        with self._changed:
+            self._lost_one |= crashed
+            if reusable and not self._closed and worker.device in self.preferred_devices():
+                worker.state = "idle"
+            else:
+                self._retire(worker)
+                self._top_up()
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            for worker in list(self._workers):
+                worker.child.kill()
+                if worker.state == "idle":
+                    self._retire(worker)
+            self._changed.notify_all()
+
+    def _idle_worker(self, device: int | None, plugins: Plugins | None, fresh: bool) -> Worker | None:
+        for worker in [w for w in self._workers if w.state == "idle" and w.child.has_exited()]:
+            self._retire(worker)
+        busy = Counter(worker.device for worker in self._workers if worker.state == "busy")
+        suitable = [
+            worker
+            for worker in self._on(device, "idle")
+            if worker.plugins in (None, plugins) and (worker.untouched or not fresh)
+        ]
+        return min(suitable, key=lambda w: (w.untouched, w.plugins != plugins, busy[w.device]), default=None)
+
+    def _on(self, device: int | None, state: str) -> list[Worker]:
+        devices = self._devices(device)
+        return [worker for worker in self._workers if worker.state == state and worker.device in devices]
+
+    def _start_for(self, device: int | None, plugins: Plugins | None, fresh: bool) -> None:
+        """Sees to it that every waiting request has a worker on the way."""
+        coming = [worker for worker in self._on(device, "starting") if worker.untouched or not fresh]
+        if len(coming) >= self._waiting[device, fresh]:
+            return
+        if self._failed_starts >= _START_ATTEMPTS:
+            if any(worker.state != "idle" for worker in self._workers):
+                return
+            self._failed_starts = 0
+            raise EnvironmentFault(self._fault)
+        idle = [worker for worker in self._workers if worker.state == "idle"]
+        # Make room: a worker with other plugins is of no use, and neither is one more than there are jobs for.
+        surplus = idle if len(self._workers) > max(self._jobs, 1) or self._failed_starts else []
+        for worker in ([w for w in idle if w.plugins not in (None, plugins)] or surplus)[:1]:
+            self._retire(worker)
+        self._start(self._quietest(device))
+
+    def _top_up(self) -> None:
+        if self._closed or self._gpus is None or self._failed_starts or not self._jobs:
+            return
+        # A start takes seconds on a GPU. Without one it is cheap, but takes a core from the builds.
+        spares = max(self._jobs - self._spares_that_did_not_fit, 0) if self._gpus else int(self._lost_one)
+        while len(self._workers) < self._jobs + spares:
+            self._start(self._quietest(self._device))
+        if self._gpus and spares and not any(worker.untouched for worker in self._workers):
+            for worker in self._on(self._device, "idle")[:1] if len(self._workers) > self._jobs + spares else []:
+                self._retire(worker)
+            self._start(self._quietest(self._device))
+
+    def _quietest(self, device: int | None) -> int:
+        return min(self._devices(device), key=Counter(worker.device for worker in self._workers).__getitem__)
+
+    def _start(self, device: int, describe: bool = False) -> None:
+        worker = Worker(self._python, device, describe)
+        self._workers.append(worker)
+        threading.Thread(target=self._bring_up, args=(worker, describe), daemon=True).start()
+
+    def _retire(self, worker: Worker) -> None:
+        self._workers.remove(worker)
+        worker.child.kill()
+        # Tearing down a CUDA context takes a while, and nobody needs to wait for it.
+        threading.Thread(target=worker.child.close, daemon=True).start()
+
+    def _bring_up(self, worker: Worker, describe: bool) -> None:
+        started = time.monotonic()
+        heard, reply = worker.ask(None, _START_TIMEOUT)
+        if "gpus" in reply:
+            with self._changed:
+                self._gpus = tuple(Gpu(**gpu) for gpu in reply["gpus"])
+                self._changed.notify_all()
+                self._top_up_quietly()
+            heard, reply = worker.ask(None, _START_TIMEOUT)
+        usable = "facts" in reply
+        with self._changed:
+            if usable:
+                self._failed_starts = 0
+                self._facts = self._facts or reply["facts"]
+                worker.resident_mib_at_start = reply["resident_mib"]
+            else:
+                self._failed_starts += 1
+                self._spares_that_did_not_fit += 1
+                if describe or self._facts:
+                    self._fault = _start_fault(self._python, heard, reply)
+            warm_up = usable and self._should_warm_up(worker)
+            worker.untouched = not warm_up
+        if warm_up:
+            _, reply = worker.ask({"goal": "warm up", "model": "", "settings": {}, "verbose": False}, _START_TIMEOUT)
+            usable = self._warm_up = bool(reply.get("passed"))
+        with self._changed:
+            self.start_seconds = max(time.monotonic() - started, self.start_seconds / 2)
+            if usable and not self._closed and worker.device in self.preferred_devices():
+                worker.state = "idle"
+            else:
+                self._retire(worker)
+            self._changed.notify_all()
+
+    def _top_up_quietly(self) -> None:
+        try:
+            self._top_up()
+        except EnvironmentFault:  # The request that needs a worker will meet the same fault and report it.
+            self._spares_that_did_not_fit += 1
+
+    def _should_warm_up(self, worker: Worker) -> bool:
+        """Not if a request is waiting, and not the last worker that is fit for a fresh request."""
+        others = [other for other in self._workers if other is not worker]
+        kept_fresh = any(other.untouched for other in others)
+        return bool(self._gpus) and self._warm_up and kept_fresh and not self._waiting.total()
+
+
+def _start_fault(python: str, heard: Heard, reply: Message) -> str:
+    lines = [line.strip() for line in heard.log.splitlines() if line.strip()]
+    last = f" Its last output: {lines[-1][:300]}" if lines else ""
+    if "fault" in reply:
+        return " ".join(reply["fault"].split()) + last
+    if heard.ending == "timed out":
+        how = f"did not start TensorRT within {_START_TIMEOUT} s"
+    else:
+        how = f"ended with {heard.signal or f'exit status {heard.exit_code}'} before TensorRT had started"
+    return f"{python} {how}. Point --python at an interpreter (3.8 or later) that can import TensorRT.{last}"

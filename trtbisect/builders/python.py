@@ -1,0 +1,160 @@
+"""Builds in warm Python workers."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from trtbisect.builders import machine
+from trtbisect.builders.abilities import Abilities, honour
+from trtbisect.builders.base import Builder, Outcome, ParsedTensor, Request, Toolchain
+from trtbisect.builders.pool import Message, Pool
+from trtbisect.builders.process import Heard, find_program
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.settings import Settings
+
+_STAGE = "trtbisect: stage "
+_CRASH = re.compile(r"^trtbisect: crashed with (SIG\w+)(?: at (.+))?$", re.M)
+_CUDA_ERROR = re.compile(
+    r"C(?:uda (?:Runtime|Driver|[Ee]rror|failure)|UDA(?: error|_ERROR_)|U(?:DNN|BLAS)_STATUS_(?:EXEC|INTERNAL|MAPPING))"
+    r"|cudaError|illegal (?:memory access|instruction)|misaligned address|unspecified launch failure"
+)
+_NO_GPU_NOISE = re.compile(r"catchCudaError|driver version is insufficient|no CUDA-capable device|error:? (?:35|100)\b")
+_LINKED_AGAINST = re.compile(r"TensorRT was linked against .{1,40} but loaded [^\r\n]{1,40}")
+_GROWTH_MIB, _GROWTH_MIB_ON_GPU = 1024, 4096
+_PARSE_TIMEOUT = 600
+
+
+class PythonBuilder(Builder):
+    def __init__(self, python: Path | None = None) -> None:
+        self._python = sys.executable if python is None else find_program("--python", python, inside="bin/python")
+        self._pool = Pool(self._python)
+        self._library_warnings: dict[str, None] = {}
+
+    def toolchain(self) -> Toolchain:
+        """`warnings` can grow: TensorRT compares cuDNN's and cuBLAS's versions only when a build loads them."""
+        facts = self._pool.facts()
+        cuda = facts["runtime_cuda"] or facts["driver_cuda"]
+        return Toolchain(
+            **{key: facts[key] for key in ("product", "version", "strongly_typed", "driver", "cudnn", "python")},
+            tactic_sources=facts["tactic_sources"],
+            previews=facts["previews"],
+            libraries=tuple(facts["libraries"]),
+            pools=tuple(facts["pools"]),
+            compute_capabilities=tuple(facts["compute_capabilities"]),
+            command=(self._python,),
+            gpus=self._pool.gpus(),
+            cuda=cuda and _dotted(cuda),
+            warnings=(*_mismatches(facts), *list(self._library_warnings)),
+        )
+
+    def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
+        toolchain, facts = self.toolchain(), self._pool.facts()
+        if settings.device and settings.device >= len(toolchain.gpus):
+            raise InputError(f"--device={settings.device}: {len(toolchain.gpus)} GPUs are visible, counted from 0.")
+        abilities = Abilities(
+            **{key: facts[key] for key in ("bf16", "strong_typing", "optimization_level", "dynamic_plugins")},
+            compatibility_levels=tuple(facts["compatibility_levels"]),
+            dla_cores=facts["dla_cores"],
+        )
+        accepted = honour(settings, toolchain, abilities)
+        self._pool.prefer_device(settings.device)
+        return accepted
+
+    def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
+        heard, reply = self._ask(request, request.goal, cancel)
+        if "passed" in reply:
+            return Outcome(
+                reply["passed"], reply["stage"], heard.log, heard.seconds, engine_bytes=reply.get("engine_bytes")
+            )
+        _, marked, after = heard.log.rpartition(_STAGE)
+        outcome = heard.outcome(after.partition("\n")[0] if marked else "setup")
+        crash = _CRASH.search(heard.log, max(len(heard.log) - 65536, 0)) if heard.signal else None
+        if crash:
+            return replace(outcome, signal=crash[1], crash_site=crash[2])
+        # A worker that exits with status 0 in mid-build has built nothing, and a garbled reply proves nothing.
+        return replace(outcome, passed=False, inconclusive=heard.ending == "replied")
+
+    def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
+        _, reply = self._ask(Request(model, settings, _PARSE_TIMEOUT), "tensors", None)
+        return {name: ParsedTensor(dtype, tuple(dims)) for name, (dtype, dims) in reply.get("tensors", {}).items()}
+
+    def default_jobs(self) -> int:
+        gpus = self._pool.gpus()
+        usable = [gpus[index] for index in self._pool.preferred_devices()] if gpus else []
+        return machine.job_count(usable, machine.usable_cores(), machine.available_mib())
+
+    def warm(self, jobs: int) -> None:
+        self._pool.warm(jobs)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _ask(self, request: Request, goal: str, cancel: threading.Event | None) -> tuple[Heard, Message]:
+        settings = request.settings
+        plugins = (settings.static_plugins, settings.dynamic_plugins)
+        worker = self._pool.take(settings.device, plugins if any(plugins) else None, request.fresh, cancel)
+        if worker is None:
+            return Heard("cancelled", "", 0), {}
+        reusable = crashed = False
+        try:
+            message = {
+                "goal": goal,
+                "model": os.path.abspath(request.model),
+                "settings": worker_settings(settings),
+                "verbose": request.verbose,
+            }
+            # Killing costs a new worker, so a build that nobody needs gets that long to end by itself.
+            heard, reply = worker.ask(message, request.timeout, cancel, grace=self._pool.start_seconds)
+            if "fault" in reply:
+                raise EnvironmentFault(reply["fault"])
+            on_gpu = bool(self._pool.gpus())
+            crashed = heard.ending in ("exited", "timed out") or _has_cuda_error(heard.log, on_gpu)
+            if "passed" in reply and not crashed:
+                growth = reply["resident_mib"] - worker.resident_mib_at_start
+                reusable = growth < (_GROWTH_MIB_ON_GPU if on_gpu else _GROWTH_MIB)
+        finally:
+            self._pool.give_back(worker, reusable, crashed)
+        self._library_warnings.update(dict.fromkeys(_LINKED_AGAINST.findall(heard.log)))
+        return heard, reply
+
+
+def worker_settings(settings: Settings) -> dict[str, Any]:
+    """The fields that differ from their defaults, as plain data."""
+    defaults = Settings()
+    return {name: value for name, value in asdict(settings).items() if value != getattr(defaults, name)}
+
+
+def _has_cuda_error(log: str, on_gpu: bool) -> bool:
+    position = 0
+    while match := _CUDA_ERROR.search(log, position):
+        position = log.find("\n", match.end()) + 1 or len(log)
+        if on_gpu or not _NO_GPU_NOISE.search(log, log.rfind("\n", 0, match.start()) + 1, position):
+            return True
+    return False
+
+
+def _mismatches(facts: Message) -> list[str]:
+    warnings = [f"{reason}, so {facts['product']} is used." for reason in facts["passed_over"]]
+    driver, needed = facts["driver_cuda"], facts["runtime_cuda"] or [facts["packaged_cuda"] or 0]
+    if driver and driver < needed:
+        warnings.append(
+            f"The driver{' ' + facts['driver'] if facts['driver'] else ''} supports CUDA {_dotted(driver)}, "
+            f"but this TensorRT uses CUDA {_dotted(needed)}. Update the driver."
+        )
+    library = facts["library_version"]
+    if library and library.split(".") != facts["version"].split(".")[:3]:
+        warnings.append(
+            f"The Python bindings are TensorRT {facts['version']} but loaded libnvinfer {library}. "
+            "Check LD_LIBRARY_PATH."
+        )
+    return warnings
+
+
+def _dotted(version: list[int]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,175 @@
+"""Builds an ONNX file with classic TensorRT 8.2 to 11 or TensorRT-RTX."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import os
+import sys
+
+from .configure import (
+    COMPATIBILITY_LEVELS,
+    add_profile,
+    always_strongly_typed,
+    configure_builder,
+    member,
+    members,
+    set_int8_ranges,
+    set_io_formats,
+    set_layer_precisions,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+LINE_BUFFERED = 1
+
+
+class SetupError(Exception):
+    """This machine cannot build. The message names the cause and the fix."""
+
+
+def say(line: str) -> None:
+    sys.stdout.buffer.write(line.encode(errors="replace") + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def keep_output_in_order() -> None:
+    """Some causes are printed with printf, and a crash would lose them in its buffer."""
+    libc = ctypes.CDLL(None)
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, LINE_BUFFERED, ctypes.c_size_t(0))
+
+
+def select_device(index: int) -> None:
+    """Must come before anything starts CUDA."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(index) if visible is None else "".join(visible.split(",")[index:][:1])
+
+
+def cuda_driver() -> Any:
+    """The started CUDA driver, or None without a usable GPU."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return cuda if cuda.cuInit(0) == 0 else None
+
+
+def mapped_files() -> list[str]:
+    with open("/proc/self/maps", errors="replace") as maps:
+        return sorted({line[line.index("/") :].rstrip("\n") for line in maps if "/" in line})
+
+
+def import_tensorrt() -> tuple[Any, list[str]]:
+    """Classic TensorRT if it can build here, else TensorRT-RTX; and why any was passed over."""
+    installed = [name for name in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(name)]
+    passed_over = []
+    if len(installed) == 2 and cuda_driver() is None:
+        passed_over.append("Classic TensorRT is installed but there is no usable GPU")
+        del installed[0]
+    for name in installed:
+        try:
+            trt = importlib.import_module(name)
+            trt.Builder  # noqa: B018 - a folder of that name imports too.
+        except Exception as error:
+            passed_over.append(f"{name} is installed but does not import ({error})")
+        else:
+            return trt, passed_over
+    if passed_over:
+        raise SetupError("; ".join(passed_over) + ". Reinstall it, or add its libraries to LD_LIBRARY_PATH.")
+    raise SetupError(
+        f"No TensorRT in {sys.executable}. Run `pip install tensorrt` (or tensorrt-rtx, which needs no GPU), "
+        "or use an interpreter that has it."
+    )
+
+
+class Session:
+    """One logger and one builder for the whole process; a new network, parser and config for each build."""
+
+    def __init__(self, trt: Any) -> None:
+        self.trt = trt
+        self.stage = "setup"
+        self.logger = trt.Logger(trt.Logger.WARNING)
+        try:
+            self.builder = trt.Builder(self.logger)
+        except (TypeError, RuntimeError):
+            if cuda_driver() is None:
+                raise SetupError(
+                    f"TensorRT {trt.__version__} needs a GPU and found none. Check nvidia-smi and "
+                    "CUDA_VISIBLE_DEVICES, or `pip install tensorrt-rtx`, which builds without one."
+                ) from None
+            raise SetupError(
+                f"TensorRT {trt.__version__} cannot start on this GPU. Check with nvidia-smi that it has free memory "
+                "and that the driver is new enough."
+            ) from None
+        trt.init_libnvinfer_plugins(self.logger, "")
+        self._plugins: set[str] = set()
+
+    def set_verbose(self, verbose: bool) -> None:
+        self.logger.min_severity = self.trt.Logger.VERBOSE if verbose else self.trt.Logger.INFO
+
+    def enter(self, stage: str) -> None:
+        self.stage = stage
+        say(f"trtbisect: stage {stage}")
+
+    def load_plugins(self, settings: dict[str, Any]) -> None:
+        for key, load in (("static_plugins", self._open_library), ("dynamic_plugins", self._register_library)):
+            for path in settings.get(key, ()):
+                if path not in self._plugins:
+                    load(path)
+                    self._plugins.add(path)
+
+    def _open_library(self, path: str) -> None:
+        # Under trtexec a plugin sees TensorRT's symbols and binds lazily; ctypes.CDLL gives it neither.
+        for library in mapped_files():
+            if os.path.basename(library).startswith(("libnvinfer.so", "libtensorrt_rtx.so")):
+                ctypes.CDLL(library, os.RTLD_GLOBAL)
+        libc = ctypes.CDLL(None)
+        dlopen, dlerror = libc.dlopen, libc.dlerror
+        dlopen.restype, dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
+        if not dlopen(os.fsencode(path), os.RTLD_LAZY):
+            raise SetupError(
+                f"The plugin {path} does not load: {os.fsdecode(dlerror())}. Build it against "
+                f"{self.trt.__name__} {self.trt.__version__}, and add what it needs to LD_LIBRARY_PATH."
+            )
+
+    def _register_library(self, path: str) -> None:
+        self._open_library(path)
+        if self.builder.get_plugin_registry().load_library(path) is None:
+            raise SetupError(f"The plugin {path} does not load through the registry. Try --staticPlugins.")
+
+    def create_network(self, settings: dict[str, Any]) -> Any:
+        names = ["STRONGLY_TYPED"] if settings.get("strongly_typed") or always_strongly_typed(self.trt) else []
+        if "STRONGLY_TYPED" not in members(self.trt, "NetworkDefinitionCreationFlag"):
+            names.append("EXPLICIT_BATCH")
+        flags = [1 << int(member(self.trt, "NetworkDefinitionCreationFlag", name)) for name in names]
+        return self.builder.create_network(sum(flags))
+
+    def parse(self, model: str, settings: dict[str, Any]) -> tuple[Any, Any, bool]:
+        """The network, the parser that owns its weights, and whether all of the model was read."""
+        self.enter("parse")
+        network = self.create_network(settings)
+        parser = self.trt.OnnxParser(network, self.logger)
+        if settings.get("hardware_compatibility") in COMPATIBILITY_LEVELS:
+            parser.set_flag(self.trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+        parsed = parser.parse_from_file(os.fsencode(model))
+        for index in range(parser.num_errors):
+            say(f"[E] {parser.get_error(index)}")
+        return network, parser, parsed
+
+    def build(self, model: str, settings: dict[str, Any]) -> Any:
+        """The serialized engine, or None."""
+        network, _parser, parsed = self.parse(model, settings)
+        return self.build_network(network, settings) if parsed else None
+
+    def build_network(self, network: Any, settings: dict[str, Any]) -> Any:
+        self.enter("build")
+        config = self.builder.create_builder_config()
+        set_io_formats(self.trt, network, settings)
+        add_profile(self.builder, network, config, settings)
+        configure_builder(self.trt, config, settings)
+        set_layer_precisions(self.trt, network, settings)
+        _calibrator = set_int8_ranges(self.trt, network, config, settings)
+        return self.builder.build_serialized_network(network, config)

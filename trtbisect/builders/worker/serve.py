@@ -1,0 +1,111 @@
+"""Answers requests: a JSON line on stdin, then the build's own output and the token with a JSON line on stdout.
+
+Arguments: the token, the GPU's index or "any", and "describe" if the first replies should say what the toolchain is.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+
+from . import facts
+from .build import Session, SetupError, import_tensorrt, keep_output_in_order, say, select_device
+from .configure import members, network_inputs, network_layers
+from .crash import report_crashes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ONNX_TYPES = {
+    "FLOAT": 1,
+    "UINT8": 2,
+    "INT8": 3,
+    "INT32": 6,
+    "INT64": 7,
+    "BOOL": 9,
+    "HALF": 10,
+    "BF16": 16,
+    "FP8": 17,
+    "INT4": 22,
+    "FP4": 23,
+    "E8M0": 24,
+}
+
+
+def main() -> None:
+    token, device, *describe = sys.argv[1:]
+    libc = ctypes.CDLL(None)
+
+    def reply(**message: object) -> None:
+        libc.fflush(None)
+        say(token + json.dumps({**message, "resident_mib": resident_mib()}))
+
+    keep_output_in_order()
+    report_crashes(allow_core_dump=False)
+    # A plugin that reads stdin must not eat a request.
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if device != "any":
+        select_device(int(device))
+    if describe:
+        reply(gpus=facts.gpus())  # Early, so that the other workers need not wait for this one's builder.
+    try:
+        trt, passed_over = import_tensorrt()
+        session = Session(trt)
+        reply(facts={**facts.describe(session), "passed_over": passed_over} if describe else None)
+        for line in requests:
+            reply(**answer(session, json.loads(line)))
+    except SetupError as error:
+        reply(fault=str(error))
+    os._exit(0)  # TensorRT's destructors are slow and can crash.
+
+
+def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
+    session.stage = "setup"
+    session.set_verbose(request["verbose"])
+    session.load_plugins(request["settings"])
+    try:
+        result = attempt(session, request["goal"], request["model"], request["settings"])
+    except Exception as error:
+        say(f"[E] {type(error).__name__}: {error}")
+        result = {"passed": False}
+    return {**result, "stage": session.stage}
+
+
+def attempt(session: Session, goal: str, model: str, settings: dict[str, Any]) -> dict[str, Any]:
+    if goal == "warm up":
+        return {"passed": warm_up(session)}
+    if goal in ("parse", "tensors"):
+        network, _parser, parsed = session.parse(model, settings)
+        return {"passed": parsed, "tensors": tensor_types(network) if goal == "tensors" else None}
+    engine = session.build(model, settings)
+    return {"passed": engine is not None, "engine_bytes": None if engine is None else engine.nbytes}
+
+
+def warm_up(session: Session) -> bool:
+    """A process's first build loads kernels for seconds, whatever the network."""
+    trt, network = session.trt, session.create_network({})
+    tensor = network.add_input("x", trt.DataType.FLOAT, [1, 8])
+    network.mark_output(network.add_activation(tensor, trt.ActivationType.RELU).get_output(0))
+    # A half-installed cuDNN aborts the process, and the user may have turned it off for that reason.
+    settings = {"tactic_sources": [("CUDNN", False)]} if "CUDNN" in members(trt, "TacticSource") else {}
+    return session.build_network(network, settings) is not None
+
+
+def tensor_types(network: Any) -> dict[str, tuple[int, list[int]]]:
+    types = {}
+    for tensor in network_inputs(network) + [tensor for _, _, outputs in network_layers(network) for tensor in outputs]:
+        try:
+            shape = tensor.shape
+            types[tensor.name] = ONNX_TYPES[tensor.dtype.name], [shape[axis] for axis in range(len(shape))]
+        except (KeyError, ValueError):  # A type that ONNX lacks, or the rank of -1 that follows an error.
+            continue
+    return types
+
+
+def resident_mib() -> int:
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20

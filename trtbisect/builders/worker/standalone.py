@@ -1,0 +1,67 @@
+"""The script's entry point."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import threading
+
+from .build import Session, SetupError, import_tensorrt, keep_output_in_order, say, select_device
+from .crash import report_crashes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def reproduce(settings: dict[str, Any], timeout: float | None) -> None:
+    arguments = argparse.ArgumentParser(description="Builds repro.onnx, and exits 0 only if the engine builds.")
+    arguments.add_argument("--verbose", action="store_true", help="print TensorRT's verbose log")
+    verbose = arguments.parse_args().verbose
+    folder = os.path.dirname(os.path.abspath(__file__))
+    settings = with_files_from(folder, settings)
+    keep_output_in_order()
+    report_crashes(allow_core_dump=True)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the build to end.
+    if settings.get("device"):
+        select_device(settings["device"])
+    try:
+        trt, _ = import_tensorrt()
+        say(f"trtbisect: using {trt.__name__} {trt.__version__}")
+        session = Session(trt)
+        session.set_verbose(verbose)
+        session.load_plugins(settings)
+    except SetupError as error:
+        sys.exit(f"trtbisect: {error}")
+    if timeout:
+        stop_after(timeout)
+    try:
+        engine = session.build(os.path.join(folder, "repro.onnx"), settings)
+    except Exception as error:
+        say(f"[E] {type(error).__name__}: {error}")
+        engine = None
+    say("trtbisect: no engine was built" if engine is None else f"trtbisect: built an engine of {engine.nbytes} bytes")
+    os._exit(1 if engine is None else 0)
+
+
+def with_files_from(folder: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """A plugin that is not beside this script is left to the loader's search path."""
+
+    def locate(name: str) -> str:
+        beside = os.path.join(folder, name)
+        return beside if os.path.exists(beside) else name
+
+    located = {key: [locate(name) for name in settings.get(key, ())] for key in ("static_plugins", "dynamic_plugins")}
+    calibration = {"calibration": locate(settings["calibration"])} if "calibration" in settings else {}
+    return {**settings, **located, **calibration}
+
+
+def stop_after(seconds: float) -> None:
+    def stop() -> None:
+        say(f"trtbisect: timed out after {seconds:g} s")
+        os._exit(124)
+
+    threading.Timer(seconds, stop).start()
+    signal.setitimer(signal.ITIMER_REAL, seconds + 5)  # For a hang that keeps every Python thread from running.

@@ -1,0 +1,171 @@
+"""Reads the values of build flags. A ValueError's message is for the user and follows the flag's name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from trtbisect.errors import InputError
+from trtbisect.settings import Dims, ShapeRange
+
+POOLS = ("workspace", "dlaSRAM", "dlaLocalDRAM", "dlaGlobalDRAM", "tacticSharedMem")
+TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
+TYPES = ("fp32", "fp16", "bf16", "fp8", "int8", "uint8", "int4", "int32", "int64", "bool")
+FORMATS = (
+    *("chw", "chw2", "chw4", "chw16", "chw32", "cdhw32"),
+    *("hwc", "hwc8", "hwc16", "dhwc", "dhwc8", "dla_linear", "dla_hwc4"),
+)
+SIZE = re.compile(r"(?P<number>(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?) ?(?P<unit>[KMGT](?:i?B)?|B|)", re.I | re.A)
+MIB_PER_UNIT = {"": 1.0, "B": 2.0**-20, "K": 2.0**-10, "M": 1.0, "G": 2.0**10, "T": 2.0**20}
+
+_MAX_MIB = 2.0**43
+_DIMS = re.compile(r"-?\d{1,18}(?:x-?\d{1,18})*", re.I | re.A)
+# trtexec's help shows the quotes with backslashes, which survive where no shell reads the command.
+_QUOTED_ENTRY = re.compile(r"""(\\?['"])(?P<name>.+?)\1:(?P<value>[^,:]*)(?:,|\Z)""", re.S)
+_PLAIN_ENTRY = re.compile(r"(?P<name>[^,]+):(?P<value>[^,:]*)(?:,|\Z)")
+_ENTRY_WITH_COMMAS = re.compile(r"(?P<name>.+?):(?P<value>[A-Za-z]\w*)(?:,|\Z)", re.S)
+
+
+def shown(text: str) -> str:
+    """A user's text, fit for a one-line message."""
+    return repr(text if len(text) <= 120 else text[:117] + "...")
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    import difflib
+
+    def plain(name: str) -> str:
+        return name.lower().replace("-", "").replace("_", "")
+
+    by_plain = {plain(name): name for name in reversed(known)}
+    near = difflib.get_close_matches(plain(word[:100]), by_plain, n=1)
+    return f"Did you mean {by_plain[near[0]]}?" if near else ""
+
+
+def one_of(text: str, choices: Sequence[str]) -> str:
+    for choice in choices:
+        if choice.lower() == text.strip().lower():
+            return choice
+    raise ValueError(f"{shown(text)} is not one of {', '.join(choices)}. {suggestion(text, choices)}".rstrip())
+
+
+def whole_number(text: str, most: int = 1023) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) > most:
+        raise ValueError(f"{shown(text)} is not a whole number from 0 to {most}.")
+    return int(text)
+
+
+def mebibytes(text: str) -> float:
+    match = SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{shown(text)} is not a size. Write MiB as a bare number, or add a unit: 512K, 64M, 2G.")
+    size = float(match["number"]) * MIB_PER_UNIT[match["unit"][:1].upper()]
+    if size >= _MAX_MIB:
+        raise ValueError(f"{shown(text)} is too large. A bare number means MiB.")
+    return size
+
+
+def pool_sizes(text: str) -> Iterator[tuple[str, str]]:
+    for entry in _items(text):
+        pool, colon, size = entry.partition(":")
+        if not colon:
+            raise ValueError(f"{shown(entry)} needs a pool and a size, such as workspace:1024.")
+        yield one_of(pool, POOLS), size
+
+
+def tactic_sources(text: str) -> list[tuple[str, bool]]:
+    return [(one_of(name, TACTIC_SOURCES), on) for name, on in _signed(text)]
+
+
+def previews(text: str) -> list[tuple[str, bool]]:
+    """Each release has its own features, so the builder checks the names."""
+    return list(_signed(text))
+
+
+def compute_capabilities(text: str) -> tuple[int, ...]:
+    found = []
+    for entry in _items(text):
+        match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", entry, re.I)
+        if not match:
+            raise ValueError(f"{shown(entry)} is not a compute capability, such as 86.")
+        found.append(int(match[1] + match[2]))
+    return tuple(dict.fromkeys(found))
+
+
+def io_formats(text: str) -> tuple[str, ...]:
+    """Each is `type:format+format`, or the formats alone as on TensorRT 11."""
+    specs = []
+    for entry in _items(text):
+        dtype, colon, layouts = entry.rpartition(":")
+        layouts = "+".join(one_of(layout, FORMATS) for layout in layouts.split("+"))
+        specs.append(f"{one_of(dtype, TYPES)}:{layouts}" if colon else layouts)
+    return tuple(specs)
+
+
+def layer_precisions(text: str) -> list[tuple[str, str]]:
+    return [(name, one_of(dtype, TYPES)) for name, dtype in _entries(text, _ENTRY_WITH_COMMAS, "Conv_1:fp32")]
+
+
+def shapes(text: str) -> Iterator[tuple[str, Dims]]:
+    for name, dims in _entries(text, _PLAIN_ENTRY, "input:1x3x224x224"):
+        if dims.strip() == "scalar":
+            yield name, ()
+        elif _DIMS.fullmatch(dims.strip()):
+            yield name, tuple(int(dim) for dim in dims.lower().split("x"))
+        else:
+            raise ValueError(f"{shown(dims)} is not a shape for {shown(name)}. Write it like 1x3x224x224, or scalar.")
+
+
+def shape_range(name: str, bounds: Mapping[str, Dims]) -> ShapeRange:
+    """Fills in the bounds that were left out as trtexec does. "run" is the shape from --shapes."""
+    opt = next(bounds[bound] for bound in ("opt", "max", "min", "run") if bound in bounds)
+    low, high = bounds.get("min", opt), bounds.get("max", opt)
+    if not len(low) == len(opt) == len(high):
+        raise InputError(f"The shapes of {shown(name)} differ in rank. Give min, opt and max the same rank.")
+    for small, large, first, second in ((low, high, "min", "max"), (low, opt, "min", "opt"), (opt, high, "opt", "max")):
+        for axis, (a, b) in enumerate(zip(small, large, strict=True)):
+            if a > b:
+                raise InputError(
+                    f"--{first}Shapes is above --{second}Shapes for {shown(name)} on axis {axis} ({a} > {b}). "
+                    "Keep min <= opt <= max."
+                )
+    return ShapeRange(name, low, opt, high)
+
+
+def existing_file(text: str) -> str:
+    path = os.path.abspath(os.path.expanduser(text))
+    if not os.path.isfile(path):
+        raise ValueError(f"{shown(text)} is not a file. Check the path.")
+    return path
+
+
+def library(text: str) -> str:
+    """A bare name that is not in this folder is looked for where the loader would look."""
+    if "/" not in text and not os.path.isfile(text):
+        system = ["/usr/local/lib", f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib"]
+        folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *system]
+        text = next(filter(os.path.isfile, (os.path.join(folder, text) for folder in folders)), text)
+    return existing_file(text)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.removesuffix(",").split(",")]
+
+
+def _signed(text: str) -> Iterator[tuple[str, bool]]:
+    for item in _items(text):
+        if not re.fullmatch(r"[+-]\w+", item):
+            raise ValueError(f"{shown(item)} must be a name with + (on) or - (off) before it.")
+        yield item[1:], item[0] == "+"
+
+
+def _entries(text: str, unquoted: re.Pattern[str], example: str) -> Iterator[tuple[str, str]]:
+    """Splits `name:value,...` at each entry's last colon."""
+    position = 0
+    while position < len(text):
+        match = _QUOTED_ENTRY.match(text, position) or unquoted.match(text, position)
+        if not match:
+            raise ValueError(f"{shown(text[position:])} is not like {example}. Put a name with a comma in '...'.")
+        yield match["name"], match["value"]
+        position = match.end()

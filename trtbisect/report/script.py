@@ -1,0 +1,65 @@
+"""Writes repro.py: the worker's own build code in one file, with the settings as data."""
+
+from __future__ import annotations
+
+import ast
+import os
+import pprint
+from pathlib import Path
+
+from trtbisect.builders import worker
+from trtbisect.builders.python import worker_settings
+from trtbisect.settings import Settings
+
+_PARTS = ("standalone", "build", "configure", "crash")
+_USAGE = """\
+# Run:  python repro.py [--verbose]
+# Needs Python 3.8 or later and TensorRT (tensorrt or tensorrt_rtx), nothing else.
+# Builds repro.onnx from this folder, and exits 0 only if the engine builds."""
+
+
+def repro_script(settings: Settings, timeout: float | None, summary: str) -> str:
+    data = worker_settings(settings)
+    for key in ("static_plugins", "dynamic_plugins"):
+        if key in data:
+            data[key] = tuple(map(os.path.basename, data[key]))
+    if "calibration" in data:
+        data["calibration"] = os.path.basename(data["calibration"])
+    imports, code = _worker_code()
+    # The fixed lines come first: Python obeys a "coding:" comment in the first two.
+    header = ["#!/usr/bin/env python3", "# Reproduces a TensorRT failure. Written by trtbisect.", "#"]
+    header += [*map(_comment, summary.splitlines()), "#", _USAGE]
+    constants = [
+        "# Memory pools are in MiB. Anything not listed is at trtexec's default.",
+        f"SETTINGS = {pprint.pformat(data, width=108, sort_dicts=False)}".replace("\n", "\n" + " " * 11),
+        f"TIMEOUT_SECONDS = {float(timeout) if timeout and timeout < float('inf') else None}",
+    ]
+    sections = ["\n".join(header), "from __future__ import annotations", "\n".join(imports), "\n".join(constants)]
+    ending = 'if __name__ == "__main__":\n    reproduce(SETTINGS, TIMEOUT_SECONDS)\n'
+    return "\n\n".join(sections) + "\n\n\n" + "\n\n\n".join([*code, ending])
+
+
+def _comment(line: str) -> str:
+    return ("# " + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)).rstrip()
+
+
+def _worker_code() -> tuple[list[str], list[str]]:
+    """The parts' imports from the standard library, and each part without its preamble."""
+    imports: set[str] = set()
+    code = []
+    for part in _PARTS:
+        source = Path(worker.__file__).with_name(f"{part}.py").read_text(encoding="utf-8")
+        module = ast.parse(source)
+        preamble_end = 0
+        for statement in module.body:
+            text = ast.unparse(statement) if isinstance(statement, ast.Import | ast.ImportFrom | ast.If) else None
+            if text is None:
+                continue
+            preamble_end = statement.end_lineno or 0
+            if text.startswith("if TYPE_CHECKING"):
+                imports.update(map(str.strip, text.splitlines()[1:]))
+            elif not text.startswith(("from .", "from __future__")):
+                imports.add(text)
+        body = "\n".join(source.splitlines()[preamble_end:]).strip()
+        code.append(f"# ---- {ast.get_docstring(module)}\n\n{body}")
+    return sorted(imports, key=lambda line: (line.startswith("from"), line)), code

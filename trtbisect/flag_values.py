@@ -75,7 +75,8 @@ def pool_sizes(text: str) -> Iterator[tuple[str, str]]:
 
 
 def tactic_sources(text: str) -> list[tuple[str, bool]]:
-    return [(one_of(name, TACTIC_SOURCES), on) for name, on in _signed(text)]
+    choices = [("CUBLAS_LT" if name.upper() == "CUBLASLT" else name, on) for name, on in _signed(text)]
+    return [(one_of(name, TACTIC_SOURCES), on) for name, on in choices]
 
 
 def previews(text: str) -> list[tuple[str, bool]]:

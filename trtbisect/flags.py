@@ -77,7 +77,7 @@ _REFUSED = {
     "affects the build and cannot be honoured. Remove it, or put your whole command in --check": """
         fp8 int4 strictTypes layerOutputTypes= layerDeviceTypes= directIO safe restricted consistency heuristic
         buildDLAStandalone minShapesCalib= optShapesCalib= maxShapesCalib= calibProfile= versionCompatible vc
-        excludeLeanRuntime pluginInstanceNorm stripWeights stripAllWeights weightless setPluginsToSerialize=
+        excludeLeanRuntime pluginInstanceNorm pi stripWeights stripAllWeights weightless setPluginsToSerialize=
         maxAuxStreams= errorOnTimingCacheMiss allowWeightStreaming markDebug= markUnfusedTensorsAsDebugTensors
         runtimePlatform= maxTactics= tilingOptimizationLevel= l2LimitForTiling= distributiveIndependence
         remoteAutoTuningConfig= uint8AsymmetricQuantizationDLA reportCapabilityDLA adjustForDLA

@@ -6,14 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtbisect.builders.base import Toolchain
+from trtbisect.builders.releases import PREVIEW_NAMES
 from trtbisect.errors import InputError
 from trtbisect.flag_values import suggestion
 from trtbisect.settings import Settings
-
-_PREVIEWS_OF_ANY_RELEASE = (
-    *("fasterDynamicShapes0805", "disableExternalTacticSourcesForCore0805", "profileSharing0806"),
-    *("aliasedPluginIO1003", "runtimeActivationResize", "multiDeviceRuntime"),
-)
 
 
 @dataclass(frozen=True)
@@ -139,7 +135,7 @@ class _Review:
             if pool not in toolchain.pools:
                 raise self._refuse(f"--memPoolSize={pool}", f"Its pools are {', '.join(toolchain.pools)}.")
         sources = self._available("--tacticSources", settings.tactic_sources, list(toolchain.tactic_sources))
-        spelled = {name.lower(): name for name in (*_PREVIEWS_OF_ANY_RELEASE, *toolchain.previews)}
+        spelled = {name.lower(): name for name in (*PREVIEW_NAMES, *toolchain.previews)}
         for name, _ in settings.previews:
             if name.lower() not in spelled:
                 hint = suggestion(name, list(spelled.values())) or "Remove it."

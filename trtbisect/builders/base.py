@@ -100,6 +100,8 @@ class Outcome:
     engine_bytes: int | None = None
     inconclusive: bool = False
     """The build says nothing about the failure, such as a check that failed without matching --fail-regex."""
+    matched: bool = False
+    """The check met the user's --fail-regex and --fail-code, which by their definition is the failure."""
 
 
 @dataclass(frozen=True)

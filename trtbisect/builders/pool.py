@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trtbisect.builders.base import Gpu
-from trtbisect.builders.process import CANCEL_CHECK_SECONDS, Child, Heard
+from trtbisect.builders.process import CANCEL_CHECK_SECONDS, Child, Heard, last_line
 from trtbisect.errors import EnvironmentFault
 
 _START_SCRIPT = Path(__file__).with_name("worker") / "start.py"
@@ -251,8 +251,7 @@ class Pool:
 
 
 def _start_fault(python: str, heard: Heard, reply: Message) -> str:
-    lines = [line.strip() for line in heard.log.splitlines() if line.strip()]
-    last = f" Its last output: {lines[-1][:300]}" if lines else ""
+    last = f" Its last output: {last_line(heard.log)}" if heard.log.strip() else ""
     if "fault" in reply:
         return " ".join(reply["fault"].split()) + last
     if heard.ending == "timed out":

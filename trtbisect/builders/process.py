@@ -245,6 +245,10 @@ def find_program(flag: str, given: os.PathLike[str] | str, inside: str | None = 
     return os.path.abspath(path)
 
 
+def last_line(log: str) -> str:
+    return log.rstrip().rpartition("\n")[2].strip()[:300]
+
+
 def _can_run(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)
 

@@ -39,7 +39,7 @@ class PythonBuilder(Builder):
     def toolchain(self) -> Toolchain:
         """`warnings` can grow: TensorRT compares cuDNN's and cuBLAS's versions only when a build loads them."""
         facts = self._pool.facts()
-        cuda = facts["runtime_cuda"] or facts["driver_cuda"]
+        cuda = facts["needed_cuda"]
         return Toolchain(
             **{key: facts[key] for key in ("product", "version", "strongly_typed", "driver", "cudnn", "python")},
             tactic_sources=facts["tactic_sources"],
@@ -141,8 +141,8 @@ def _has_cuda_error(log: str, on_gpu: bool) -> bool:
 
 def _mismatches(facts: Message) -> list[str]:
     warnings = [f"{reason}, so {facts['product']} is used." for reason in facts["passed_over"]]
-    driver, needed = facts["driver_cuda"], facts["runtime_cuda"] or [facts["packaged_cuda"] or 0]
-    if driver and driver < needed:
+    driver, needed = facts["driver_cuda"], facts["needed_cuda"]
+    if driver and needed and driver < needed:
         warnings.append(
             f"The driver{' ' + facts['driver'] if facts['driver'] else ''} supports CUDA {_dotted(driver)}, "
             f"but this TensorRT uses CUDA {_dotted(needed)}. Update the driver."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 
 from .build import Session, cuda_driver, mapped_files
@@ -57,10 +58,9 @@ def describe(session: Session) -> dict[str, Any]:
         "strongly_typed": always_strongly_typed(trt),
         "libraries": libraries,
         "driver": driver_version(),
-        "driver_cuda": cuda_version(cuda_driver(), "cuDriverGetVersion"),
-        "runtime_cuda": cuda_version(loaded(libraries, "libcudart.so"), "cudaRuntimeGetVersion"),
-        "packaged_cuda": packaged_cuda(trt),
-        "cudnn": cudnn_version(loaded(libraries, "libcudnn.so")),
+        "driver_cuda": driver_cuda(),
+        "needed_cuda": needed_cuda(trt, libraries),
+        "cudnn": cudnn_version(libraries),
         "library_version": library_version(loaded(libraries, "libnvinfer.so")),
         "tactic_sources": {name: bool(sources >> int(bit) & 1) for name, bit in members(trt, "TacticSource").items()},
         "previews": {name: config.get_preview_feature(feature) for name, feature in preview_features(trt).items()},
@@ -80,36 +80,46 @@ def loaded(libraries: list[str], prefix: str) -> Any:
     return ctypes.CDLL(paths[0]) if paths else None
 
 
-def cuda_version(library: Any, function: str) -> list[int] | None:
-    version = ctypes.c_int()
-    if library is None or getattr(library, function)(ctypes.byref(version)) or not version.value:
-        return None
-    return [version.value // 1000, version.value % 1000 // 10]
+def driver_cuda() -> list[int] | None:
+    cuda, version = cuda_driver(), ctypes.c_int()
+    return None if cuda is None or cuda.cuDriverGetVersion(ctypes.byref(version)) else cuda_version(version.value)
 
 
-def packaged_cuda(trt: Any) -> int | None:
-    """Since 10 the CUDA runtime is linked in, and only the wheel's name tells its major version."""
-    prefix = trt.__name__ + "_cu"
-    try:
-        names = os.listdir(os.path.dirname(os.path.dirname(trt.__file__)))
-    except OSError:
-        return None
-    majors = {name[len(prefix) :][:2] for name in names if name.startswith(prefix) and "_libs-" in name}
-    return int(min(majors)) if len(majors) == 1 and min(majors).isdigit() else None
+def needed_cuda(trt: Any, libraries: list[str]) -> list[int] | None:
+    """The CUDA runtime is linked in. On 8.x cuBLAS knows its version; later, the wheel's name has the major."""
+    cublas = loaded(libraries, "libcublas.so")
+    if hasattr(cublas, "cublasGetCudartVersion"):
+        return cuda_version(cublas.cublasGetCudartVersion())
+    majors = set(installed_beside(trt.__file__, trt.__name__ + r"_cu(\d+)_libs-.*"))
+    return [int(majors.pop())] if len(majors) == 1 else None
 
 
-def cudnn_version(cudnn: Any) -> str | None:
-    return None if cudnn is None else dotted(cudnn.cudnnGetVersion(), 1000 if cudnn.cudnnGetVersion() < 9000 else 10000)
+def cuda_version(number: int) -> list[int]:
+    return [number // 1000, number % 1000 // 10]
+
+
+def cudnn_version(libraries: list[str]) -> str | None:
+    """From file names: where cuDNN is half installed, cudnnGetVersion aborts the process."""
+    for path in libraries:
+        name = os.path.basename(path)
+        if name.startswith("libcudnn.so."):
+            wheels = installed_beside(path, r"nvidia_cudnn_cu\d+-(.+)\.dist-info")
+            return wheels[0] if wheels else name[len("libcudnn.so.") :]
+    return None
+
+
+def installed_beside(path: str, pattern: str) -> list[str]:
+    """The pattern's group in each matching entry of the site-packages folder that holds the path."""
+    start, folder, _ = path.rpartition("-packages/")
+    names = os.listdir(start + folder) if folder else []
+    return [match[1] for match in map(re.compile(pattern).fullmatch, names) if match]
 
 
 def library_version(nvinfer: Any) -> str | None:
     if not hasattr(nvinfer, "getInferLibVersion"):
         return None
     number = nvinfer.getInferLibVersion()
-    return dotted(number, 1000 if number < 10000 else 10000)
-
-
-def dotted(number: int, major_unit: int) -> str:
+    major_unit = 1000 if number < 10000 else 10000
     return f"{number // major_unit}.{number % major_unit // 100}.{number % 100}"
 
 

@@ -1,0 +1,143 @@
+"""Uses any command as the test."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from signal import Signals
+
+from trtbisect.builders.base import Builder, Outcome, Request, Toolchain
+from trtbisect.builders.process import Commands, last_line
+from trtbisect.errors import InputError
+from trtbisect.settings import Settings
+
+_PIECE = re.compile(r"""\{model\}|\{flags\}|\\.|['"]""", re.S)
+# These join their arguments and hand them to another shell.
+_REMOTE = re.compile(r"(?<![\w.-])(?:ssh|adb|eval)(?![\w.-])")
+_SHELL_SYNTAX = re.compile(r"""[$`;&|<>()\\'"!\n\r]""")
+_CANNOT_RUN = (126, 127)
+_LONGEST_CAUSE = 4000
+
+
+class CommandBuilder(Builder):
+    """/bin/sh reads the user's own text. The model's path and the flags reach it only as arguments."""
+
+    def __init__(self, check: str, fail_regex: Sequence[str] = (), fail_codes: Sequence[int] = ()) -> None:
+        if "{model}" not in check:
+            raise InputError("--check must say where the model goes, such as --check './build.sh {model} {flags}'.")
+        self._check = check
+        self._remote = bool(_REMOTE.search(check))
+        self._script, self._flags_quoted = _script(check)
+        self._patterns = [_compiled(pattern) for pattern in fail_regex]
+        self._codes = set(fail_codes)
+        self._commands = Commands()
+        syntax = self._commands.run(["/bin/sh", "-n", "-c", self._script])
+        if syntax.exit_code:
+            raise InputError(f"--check is not a valid sh command. Check its quotes: {last_line(syntax.log)}")
+
+    def toolchain(self) -> Toolchain:
+        return Toolchain("command", None, (self._check,))
+
+    def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
+        # Shapes also tell the search how large a cut's new inputs are.
+        unused = replace(settings, shapes=()).flags()
+        if unused and "{flags}" not in self._check:
+            raise InputError(f"{unused[0]} would not reach the command. Add {{flags}} to --check, or remove the flag.")
+        if problem := self._unsafe(settings.flags()):
+            raise InputError(problem)
+        return settings, []
+
+    def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
+        import onnx
+
+        from trtbisect.graph.weights import save_standalone
+
+        flags = request.settings.flags()
+        if problem := self._unsafe(flags):
+            return Outcome(False, "setup", f"[E] {problem}\n", 0, inconclusive=True)
+        with tempfile.TemporaryDirectory(prefix="trtbisect-", ignore_cleanup_errors=True) as folder:
+            model = Path(folder, "model.onnx")
+            source = onnx.load(request.model, format="protobuf", load_external_data=False)
+            save_standalone(source, request.model.parent, model)
+            words = list(map(shlex.quote, flags)) if self._remote else flags
+            argv = ["/bin/sh", "-c", self._script, "sh", str(model), shlex.join(flags), *words]
+            heard = self._commands.run(argv, request.timeout, cancel)
+        # The folder's name is new each time, and would make one failure look like many.
+        return self._judge(replace(heard, log=heard.log.replace(folder + "/", "")).outcome("unknown"))
+
+    def close(self) -> None:
+        self._commands.close()
+
+    def _unsafe(self, flags: list[str]) -> str | None:
+        """Quoting cannot be trusted in a shell that reads the flags inside the user's own quotes."""
+        if "{flags}" in self._check and (self._remote or self._flags_quoted):
+            for flag in filter(_SHELL_SYNTAX.search, flags):
+                return (
+                    f"Another shell would read {flag[:200]!r}, which holds shell syntax. "
+                    "Call a script of your own from --check, with {flags} outside any quotes."
+                )
+        return None
+
+    def _judge(self, outcome: Outcome) -> Outcome:
+        if outcome.cancelled:
+            return outcome
+        found = next(filter(None, (pattern.search(outcome.log) for pattern in self._patterns)), None)
+        number = Signals.__members__.get(outcome.signal or "")
+        has_code = bool(self._codes & {outcome.exit_code, *((128 + number, -number) if number else ())})
+        if outcome.exit_code in _CANNOT_RUN and not (found or has_code):
+            raise InputError(f"--check could not be run. Check its paths and permissions: {last_line(outcome.log)}")
+        if not (self._patterns or self._codes) or (outcome.passed and not (found or has_code)):
+            return outcome
+        if (self._patterns and not found) or (self._codes and not has_code):
+            return replace(outcome, passed=False, inconclusive=True)
+        log = _with_cause(outcome.log, found) if found else outcome.log
+        return replace(outcome, passed=False, matched=True, timed_out=False, log=log)
+
+
+def _script(check: str) -> tuple[str, bool]:
+    """The command with variables for its placeholders, and whether {flags} is inside quotes."""
+    quote = ""
+    flags_quoted = False
+
+    def substitute(piece: re.Match[str]) -> str:
+        nonlocal quote, flags_quoted
+        text = piece[0]
+        if text == "{flags}":
+            flags_quoted |= bool(quote)
+            return f'{quote}"$trtbisect_flags"{quote}' if quote else '"$@"'
+        if text == "{model}":
+            return f'{quote}"$trtbisect_model"{quote}'
+        if text == quote or (quote == "'" and text == "\\'"):  # A backslash is plain text in single quotes.
+            quote = ""
+        elif not quote and text in "'\"":
+            quote = text
+        return text
+
+    body = _PIECE.sub(substitute, check)
+    return f"trtbisect_model=$1 trtbisect_flags=$2; shift 2; {body}", flags_quoted
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern, re.M)
+    except re.error as error:
+        raise InputError(f"--fail-regex {pattern!r} is not valid: {error}. Escape ( [ {{ with a backslash.") from None
+
+
+def _with_cause(log: str, found: re.Match[str]) -> str:
+    """Where the log would be read as some other failure, restates the matching line as the only error."""
+    from trtbisect.failure.lines import split_line
+    from trtbisect.failure.reader import read_failure
+
+    failure = read_failure(log)
+    if found.re.search(failure.cause):
+        return log
+    start = max(log.rfind("\n", 0, found.start()) + 1, found.start() - _LONGEST_CAUSE // 10)
+    _, line, _ = split_line(log[start : start + _LONGEST_CAUSE].partition("\n")[0].strip())
+    # A stage line tells the reader that all errors before it were survived.
+    return f"{log}\n--fail-regex matched:\ntrtbisect: stage {failure.stage}\n[TRT] [E] {line}\n"

@@ -1,0 +1,157 @@
+"""Builds with a trtexec or tensorrt_rtx binary, for hosts with no Python bindings."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from trtbisect.builders import releases
+from trtbisect.builders.abilities import Abilities, honour
+from trtbisect.builders.base import Builder, Gpu, Outcome, Request, Toolchain
+from trtbisect.builders.process import Commands, find_program, last_line
+from trtbisect.builders.releases import misread_sizes, release_of, spell_flags
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.settings import Settings
+
+__all__ = ["TrtexecBuilder", "misread_sizes", "spell_flags"]
+
+_HELP_TIMEOUT = 120
+_BANNER = re.compile(r"\[TensorRT[^\]\n]{0,10} v(\d{4,6})\]")
+_FLAG = re.compile(r"--[A-Za-z]\w*")
+_DEVICE = re.compile(
+    r"Selected Device: ([^\r\n]+).{0,400}?Compute Capability: (\d+)\.(\d).{0,400}?Device Global Memory: (\d+)", re.S
+)
+_REFUSED_OPTION = re.compile(r"\[E\] (Unknown (?:option|tactic source|preview feature|memory pool): [^\r\n]*)")
+_UNLOADED_PLUGIN = re.compile(r"Unable to open library: [^\r\n]*|Could not load plugin library: [^\r\n]*")
+_BUILT = "Engine built in "
+# The first that a log has says how far trtexec got.
+_STAGE_MARKERS = (
+    ("run", ("Starting inference", "Error occurred during inference")),
+    ("load", (_BUILT, "Inference set up failed", "Engine deserialization failed")),
+    ("parse", ("Failed to parse onnx file", "Parsing model failed")),
+    ("build", ("Finish parsing network", "Finished parsing network", "could not be created", "Building engine failed")),
+    ("parse", ("Start parsing network", "Input filename: ")),
+)
+# Its --help does not list them all; a target that it lacks is refused at the first build.
+_RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
+
+
+class TrtexecBuilder(Builder):
+    def __init__(self, trtexec: Path) -> None:
+        self._program = find_program("--trtexec", trtexec, inside="trtexec")
+        self._commands = Commands()
+        self._lock = threading.Lock()
+        self._toolchain: Toolchain | None = None
+        self._flags: set[str] = set()
+
+    def toolchain(self) -> Toolchain:
+        """The GPU is known once a build has printed it."""
+        with self._lock:
+            self._toolchain = self._toolchain or self._read_help()
+            return self._toolchain
+
+    def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
+        toolchain = self.toolchain()
+        release = release_of(toolchain.version)
+        abilities = Abilities(
+            bf16="--bf16" in self._flags,
+            strong_typing="--stronglyTyped" in self._flags,
+            optimization_level="--builderOptimizationLevel" in self._flags,
+            dynamic_plugins="--dynamicPlugins" in self._flags,
+            compatibility_levels=releases.compatibility_levels(release),
+            dla_cores=0 if toolchain.product == "TensorRT-RTX" else None,
+            forced_sparsity=True,
+            layer_precisions="--layerPrecisions" in self._flags,
+        )
+        settings, notes = honour(settings, toolchain, abilities)
+        workspace = dict(settings.pools).get("workspace", 0)
+        if release < (8, 4) and workspace % 1:
+            settings = settings.with_pool("workspace", math.ceil(workspace))
+            notes.append(f"trtexec {toolchain.version} takes whole MiB, so the workspace is {math.ceil(workspace)}.")
+        if problem := _unwritable_name(settings):
+            raise InputError(problem)
+        for flag in spell_flags(settings, toolchain.version):
+            if (name := flag.partition("=")[0]) not in self._flags:
+                raise InputError(f"{self._program} has no {name}. Remove it, or use --python.")
+        return settings, notes
+
+    def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
+        if problem := _unwritable_name(request.settings):
+            return Outcome(False, "setup", f"[E] {problem}\n", 0, inconclusive=True)
+        heard = self._commands.run(self._command(request), request.timeout, cancel)
+        log = heard.log
+        if "Static model does not take explicit shapes" in log and request.settings.shapes:
+            return self.build(replace(request, settings=replace(request.settings, shapes=())), cancel)
+        if refused := _REFUSED_OPTION.search(log):
+            raise InputError(f"{self._program} refuses a flag: {refused[1].strip()}. Remove it, or use --python.")
+        if heard.exit_code != 0 and (unloaded := _UNLOADED_PLUGIN.search(log)):
+            raise EnvironmentFault(f"{unloaded[0]}. Build the plugin against this TensorRT, and check LD_LIBRARY_PATH.")
+        self._note_gpu(log, request.settings)
+        outcome = heard.outcome(stage_reached(log))
+        if request.goal != "run" and (outcome.passed or _BUILT in log):
+            # trtexec loads the engine even when told to skip inference; that is no part of this goal.
+            return Outcome(True, "build", log, heard.seconds, exit_code=heard.exit_code)
+        return replace(outcome, inconclusive="Cannot find input tensor with name" in log)
+
+    def close(self) -> None:
+        self._commands.close()
+
+    def _command(self, request: Request) -> list[str]:
+        flags = spell_flags(request.settings, self.toolchain().version)
+        if request.goal == "run":
+            flags += [flag for flag in ("--iterations=1", "--duration=0", "--warmUp=0") if flag[:-2] in self._flags]
+        else:
+            flags += [flag for flag in ("--skipInference", "--buildOnly") if flag in self._flags][:1]
+        return [self._program, f"--onnx={os.path.abspath(request.model)}", *flags, *["--verbose"] * request.verbose]
+
+    def _read_help(self) -> Toolchain:
+        heard = self._commands.run([self._program, "--help"], _HELP_TIMEOUT)
+        self._flags = set(_FLAG.findall(heard.log))
+        if "--onnx" not in self._flags:
+            raise EnvironmentFault(
+                f"{self._program} --help did not print trtexec's flags. Check that it is trtexec and that "
+                f"LD_LIBRARY_PATH has TensorRT's libraries. Its last output: {last_line(heard.log) or 'none'}"
+            )
+        banner = _BANNER.search(heard.log)
+        version = _version(int(banner[1])) if banner else None
+        rtx = "--computeCapabilities" in self._flags or "rtx" in Path(self._program).name.lower()
+        rtx = rtx or (version or "").startswith("1.")
+        release = release_of("1.0" if rtx else version)
+        return Toolchain(
+            product="TensorRT-RTX" if rtx else "TensorRT",
+            version=version,
+            command=(self._program,),
+            strongly_typed=release >= (11, 0) or "--fp16" not in self._flags,
+            tactic_sources=releases.tactic_sources(release) if "--tacticSources" in self._flags else {},
+            previews=releases.previews(release) if "--preview" in self._flags else {},
+            pools=releases.pools(release),
+            compute_capabilities=_RTX_CAPABILITIES if "--computeCapabilities" in self._flags else (),
+        )
+
+    def _note_gpu(self, log: str, settings: Settings) -> None:
+        found = None if settings.device else _DEVICE.search(log, 0, 1 << 16)
+        with self._lock:
+            if found and self._toolchain:
+                gpu = Gpu(found[1].strip(), int(found[2] + found[3]), int(found[4]))
+                self._toolchain = replace(self._toolchain, gpus=(gpu,))
+
+
+def stage_reached(log: str) -> str:
+    stage = next((stage for stage, markers in _STAGE_MARKERS if any(marker in log for marker in markers)), None)
+    return stage or ("setup" if "=== Build Options ===" in log else "unknown")
+
+
+def _version(number: int) -> str:
+    major_unit = 1000 if number < 10000 else 10000
+    return f"{number // major_unit}.{number % major_unit // 100}.{number % 100}"
+
+
+def _unwritable_name(settings: Settings) -> str | None:
+    for name in [shape.name for shape in settings.shapes] + [layer for layer, _ in settings.layer_precisions]:
+        if "," in name or "'" in name:
+            return f"trtexec's flags cannot hold the name {name!r}. Rename it in the model, or use --python."
+    return None

@@ -13,7 +13,7 @@ _LONGEST_NAME = 1000
 _MOST_FUSED_PIECES = 8
 _PIECE_BOUNDARY = re.compile(r"( \+ | \|\| |, |PWN\(|\))")
 _SUFFIX_BOUNDARY = re.compile(r"[_\[ .':-]")
-_NOT_A_WORD = re.compile(r"[^0-9A-Za-z]")
+_NOT_A_WORD = re.compile(r"\W")
 _ADDED_PREFIX = re.compile(
     r"__mye\d{1,9}_?|Reformatting CopyNode for (?:Input|Output) Tensor \d{1,9} to |(?:Optimizer )?Reformat\("
 )
@@ -49,13 +49,11 @@ class Blame(NamedTuple):
 def blamed_nodes(failure: Failure, nodes: Sequence[NodeNames]) -> Blame:
     """`nodes` is in file order."""
     layers = [name for name in (failure.first_fault_layer, *failure.suspects, failure.layer) if name]
-    if not layers:
+    if not layers and not failure.operator and failure.node_number is None:
         return Blame((), (), ())
     index = _Index(nodes)
     named = [node for name in layers if not is_foreign(name) for node in index.layer(name)]
-    if failure.operator:
-        named = [node for node in named if nodes[node].op == failure.operator or nodes[node].inner] or named
-        named = named or [node for node, names in enumerate(nodes) if names.op == failure.operator]
+    named = _narrow_to_parsed(named, failure, nodes)
     foreign = next((name for name in layers if is_foreign(name)), None)
     first, last = index.ends(foreign) if foreign else ([], [])
     ends = _unique(first[:1] + last[-1:])
@@ -63,8 +61,20 @@ def blamed_nodes(failure: Failure, nodes: Sequence[NodeNames]) -> Blame:
     return Blame(_unique(named), ends, _region(index, listed, first + last))
 
 
+def _narrow_to_parsed(named: list[int], failure: Failure, nodes: Sequence[NodeNames]) -> list[int]:
+    """The parser also gives a node's operator and number, which settle duplicate and missing names."""
+    if failure.operator:
+        alike = [node for node in named if nodes[node].op == failure.operator or nodes[node].inner]
+        named = alike or [node for node, names in enumerate(nodes) if names.op == failure.operator] or named
+    number = failure.node_number
+    if number is not None and (number in named or (not named and not failure.operator and number < len(nodes))):
+        return [number]
+    return named
+
+
 def _region(index: _Index, listed: Sequence[str], ends: list[int]) -> tuple[int, ...]:
-    members = {node for name in set(listed) for node in index.exact(name)}
+    # A node in a body is listed as "node | branch | owner".
+    members = {node for name in set(listed) for node in index.exact(name) or index.exact(name.partition(" | ")[0])}
     if not members:
         return tuple(range(min(ends), max(ends) + 1)) if ends else ()
     if ends and max(ends) > max(members):
@@ -79,7 +89,7 @@ def _unique(nodes: Iterable[int]) -> tuple[int, ...]:
 
 def _respell(name: str) -> str:
     """Myelin turns punctuation into underscores, though not the same marks in every release."""
-    return _NOT_A_WORD.sub("_", name) if name.isascii() else name
+    return _NOT_A_WORD.sub("_", name)
 
 
 class _Index:

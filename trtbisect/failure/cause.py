@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of
+from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of, poisoning_code, stage_of
 from trtbisect.failure.layers import closing_layer, is_foreign
-from trtbisect.failure.transcript import Message, Transcript, is_python_error
+from trtbisect.failure.transcript import Message, Transcript, is_alarm, is_python_error
 
 _TACTIC = re.compile(r"Skipping tactic ?(\w{1,20})")
 _PARSER_FRAME = re.compile(r"While parsing node|ModelImporter\.cpp:\d{1,6}: (?:input|output|name|op_type): ")
+# A refused setting is left at its default and the build goes ahead; an invalid node's reason comes apart from it.
+_LESSER_ERROR = re.compile(r"(?:builderConfig\.cpp|IBuilderConfig)::set|Invalid Node - [^\n]{0,1000}\Z")
 _MEMORY = ("gpu-memory", "workspace")
+_KILLERS = ("environment", "host-memory", "gpu-memory", "assertion")
 
 
 @dataclass(frozen=True)
@@ -31,119 +34,135 @@ class _Attempt:
     skip: Message | None
 
 
-def find_chain(run: Transcript, *, died: bool, timed_out: bool) -> Chain:
-    messages = run.messages
-    closing = next((message for message in messages if NO_IMPLEMENTATION in message.lines[0].lower()), None)
+def find_chain(run: Transcript, *, died: bool, stopped: bool) -> Chain:
+    """`stopped` means from outside, by a time limit or the kernel, so that no message led up to it."""
+    closing = next((message for message in run.messages if NO_IMPLEMENTATION in message.lines[0].lower()), None)
+    messages = [message for message in run.messages if message is closing or not _is_echo(message)]
     attempt, errors = _split(messages, closing)
     fatal = errors[0] if errors else None
-    before_the_end = messages[: _position(messages, fatal) + 1] if fatal else messages
-    for message in before_the_end:
-        if message.severity != "info" and kind_of(message.lines[0]) == "cuda-fault":
-            return Chain(message, closing or fatal)
-    if timed_out:
+    if poison := _first_poison(messages, fatal):
+        return Chain(poison, closing or fatal)
+    if stopped:
         return Chain(None, None)
     if fatal and fatal is not closing:
         if attempt and attempt.skip is None and _wraps(fatal, attempt.reason):
-            return Chain(attempt.reason, fatal)
-        return Chain(_fullest(errors), closing or fatal)
+            return Chain(attempt.reason, closing or fatal)
+        return Chain(fatal, closing or fatal)
     if closing:
         if attempt and _explains(attempt, closing):
             if attempt.reason.severity == "info":
                 return Chain(closing, closing, attempt.reason)
-            if "insufficient workspace" not in closing.text or kind_of(attempt.reason.text) == "gpu-memory":
+            if closing.kind != "workspace" or attempt.reason.kind == "gpu-memory":
                 return Chain(attempt.reason, closing)
         return Chain(closing, closing)
-    if attempt and attempt.reason.timed == run.timed and attempt.reason.severity != "info" and not run.built:
-        got_past = attempt.skip is not None and attempt.skip.severity != "info"
-        if not got_past or not (died or _other_error(messages, died=False)):
+    other = _last_words(messages) if died else _other_error(messages)
+    if attempt and attempt.reason.timed == run.timed and attempt.reason.severity != "info":
+        survived = attempt.skip is not None and attempt.skip.severity != "info"
+        if not (survived and (died or other)) and not (died and other and other.kind != "compiler"):
             return Chain(attempt.reason, None)
-    return Chain(_other_error(messages, died=died), None)
+    return Chain(other, None)
+
+
+def _is_echo(message: Message) -> bool:
+    first = message.lines[0]
+    return not message.is_skip and bool(follow_on_stage(first[:600]) or _PARSER_FRAME.search(first))
+
+
+def _first_poison(messages: list[Message], fatal: Message | None) -> Message | None:
+    """A fault on the GPU is reported late, so a CUDA error just before it is the same fault."""
+    for message in messages:
+        if message.severity != "info" and message.kind == "cuda-fault" and poisoning_code(message.lines[0]):
+            return message
+        if message is fatal and fatal.kind != "cuda-fault":
+            break
+    return None
 
 
 def _split(messages: list[Message], closing: Message | None) -> tuple[_Attempt | None, list[Message]]:
-    """The last attempt before the first error of TensorRT's that nothing recovered from, and the errors from there."""
+    """The errors of TensorRT's that nothing recovered from, and the last attempt before them."""
     attempt = None
     errors: list[Message] = []
     lead_in: Message | None = None
     for message in messages:
-        first = message.lines[0]
-        if "Skipping tactic" in first:
-            if errors and all(kind_of(error.text) in _MEMORY for error in errors):
+        if message is closing:
+            errors = [error for error in errors if stage_of(error.text) not in ("setup", "parse", "load")]
+            errors.append(message)
+            break
+        if message.is_skip:
+            if errors and all(error.kind in _MEMORY for error in errors):
                 lead_in, errors = errors[0], []
-            if not errors:
-                attempt, lead_in = _Attempt(lead_in or message, message), None
-        elif message is not closing and (follow_on_stage(first) or _PARSER_FRAME.search(first)):
-            continue
+            if closing or not errors:
+                if lead_in and lead_in.timed != message.timed:
+                    lead_in = None
+                attempt, lead_in, errors = _Attempt(lead_in or message, message), None, []
         elif not errors and _is_lead_in(message):
             if lead_in is None or lead_in.severity != "raw" or lead_in.timed != message.timed:
                 lead_in = message
             if message.severity == "raw":
                 attempt = _Attempt(lead_in, None)
-        elif message is closing or _is_tensorrt_error(message):
+        elif _is_tensorrt_error(message):
             errors.append(message)
-            if message is closing:
-                break
-    return attempt, errors
+    return attempt, [error for error in errors if not _LESSER_ERROR.search(error.text)] or errors
 
 
 def _is_lead_in(message: Message) -> bool:
     """Whether this is printed just before a tactic is skipped or the build is given up."""
     first = message.lines[0]
     if message.severity == "warning":
-        return kind_of(first) == "gpu-memory"
+        return message.kind == "gpu-memory"
     if message.severity != "raw" or "Error Code" in first or is_python_error(first.replace("MyelinCheck", " ")):
         return False
-    return kind_of(first) in ("compiler", "no-kernel") and NO_IMPLEMENTATION not in first.lower()
+    return is_alarm(first) and (message.kind in ("compiler", "no-kernel") or "CHECK" in first)
 
 
 def _is_tensorrt_error(message: Message) -> bool:
     first = message.lines[0]
-    if message.severity in ("error", "raw") and ("Error Code" in first or first.startswith("In node ")):
+    if message.severity not in ("error", "raw"):
+        return False
+    if "Error Code" in first or " In function " in first or first.startswith(("In node ", "Accuracy mismatch")):
         return True
     return message.severity == "error" and message.from_tensorrt
 
 
 def _wraps(error: Message, reason: Message) -> bool:
     """Whether the error repeats what Myelin printed to standard error, which is the less truncated of the two."""
-    return kind_of(error.text) == "compiler" and (
-        "CHECK" not in error.text or reason.lines[0].removeprefix("Internal Error: ")[:80] in error.text
-    )
+    if "CHECK" in error.text:
+        return reason.lines[0].removeprefix("Internal Error: ")[:80] in error.text
+    return "CHECK" in reason.text and kind_of(error.text) == "compiler"
 
 
 def _explains(attempt: _Attempt, closing: Message) -> bool:
     if attempt.reason.timed != closing.timed:
         return False
+    from_myelin = "myelin" in attempt.reason.text.lower()
     if not is_foreign(closing_layer(closing.text) or ""):
-        return "myelin" not in attempt.reason.text.lower()
+        return not from_myelin
     # A ForeignNode has one tactic, number 0. Any other was some other layer's.
     tactic = _TACTIC.search(attempt.skip.lines[0]) if attempt.skip else None
-    return tactic is None or not tactic[1].strip("0x") or "myelin" in attempt.reason.text.lower()
+    return tactic is None or not tactic[1].strip("0x") or from_myelin
 
 
-def _fullest(errors: list[Message]) -> Message:
-    """Some releases print each error twice, first without its code and place."""
-    if len(errors) > 1 and "Error Code" not in errors[0].text and errors[0].lines[0].strip() in errors[1].text:
-        return errors[1]
-    return errors[0]
+def _is_other_error(message: Message) -> bool:
+    if message.severity == "warning":
+        return "initialization failure" in message.lines[0]
+    return not message.is_skip and not _is_lead_in(message)
 
 
-def _other_error(messages: list[Message], *, died: bool) -> Message | None:
+def _other_error(messages: list[Message]) -> Message | None:
     """The best of what remains when TensorRT's logger gave no reason."""
-    errors = [
-        message
-        for message in messages
-        if "Skipping tactic" not in message.lines[0]
-        and not _is_lead_in(message)
-        and not follow_on_stage(message.lines[0])
-        and not _PARSER_FRAME.search(message.lines[0])
-        and (message.severity != "warning" or "initialization failure" in message.lines[0])
-    ]
-    if died:
-        # Only last words count: the process outlived anything earlier.
-        return errors[-1] if errors and errors[-1] is messages[-1] else None
-    understood = (message for message in errors if kind_of(message.text) != "unknown")
-    return next(understood, errors[0] if errors else None)
+    errors = [message for message in messages if _is_other_error(message)]
+    return min(errors, key=lambda error: (error.kind == "unknown", not _is_sure(error)), default=None)
 
 
-def _position(messages: list[Message], wanted: Message) -> int:
-    return next(index for index, message in enumerate(messages) if message is wanted)
+def _is_sure(message: Message) -> bool:
+    """An unprefixed line with a telling phrase may be no more than the rest of a verbose message."""
+    first = message.lines[0]
+    return message.severity != "raw" or is_alarm(first) or is_python_error(first) or message.kind in _KILLERS
+
+
+def _last_words(messages: list[Message]) -> Message | None:
+    """What a process said as it died. It outlived anything that it said earlier."""
+    sure = [message for message in messages if _is_sure(message) and message.severity != "info"]
+    # With trtexec's two streams pasted one after the other, warnings may come last.
+    last = next((message for message in reversed(sure) if message.severity != "warning" or message.is_skip), None)
+    return last if last and _is_other_error(last) else None

@@ -6,7 +6,7 @@ from trtbisect.failure.model import Kind, Stage
 
 NO_IMPLEMENTATION = "could not find any implementation for node"
 
-CUDA_FAULTS = {
+_POISONS = {
     "illegal memory access": 700,
     "illegal_address": 700,
     "illegaladdress": 700,
@@ -19,16 +19,12 @@ CUDA_FAULTS = {
     "launch_failed": 719,
     "uncorrectable ecc": 214,
 }
-"""The CUDA errors that poison the context, so that all that follows is an echo."""
-
-_CUDA_CODES = tuple(
-    f"{lead}{code}" for code in set(CUDA_FAULTS.values()) for lead in ("cuda error ", "cuda error: ", "cuda failure ")
-)
+_POISONS |= {f"cuda {lead}{code}": code for code in _POISONS.values() for lead in ("error ", "error: ", "failure ")}
 
 # The first kind with a matching phrase wins.
 _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("mismatch", ("accuracy mismatch:", "difference exceeds tolerance", "mismatched outputs")),
-    ("cuda-fault", (*CUDA_FAULTS, *_CUDA_CODES)),
+    ("cuda-fault", tuple(_POISONS)),
     (
         "environment",
         (
@@ -63,6 +59,8 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             # Myelin was told that the GPU has no memory at all: the driver did not answer the query.
             "called with invalid memory size (0)",
             "no space left on device",
+            "could not initialize cudnn",
+            "error while loading shared libraries",
         ),
     ),
     ("host-memory", ("bad_alloc", "bad allocation", "cannot allocate memory", "out of host memory", "memoryerror:")),
@@ -97,7 +95,11 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "copy operation",
         ),
     ),
-    ("no-kernel", (NO_IMPLEMENTATION, "no runners that implement", "kernel available", "no supported formats")),
+    ("no-kernel", (NO_IMPLEMENTATION, "no runners that implement", "kernel available", " supported formats")),
+    (
+        "cuda-fault",
+        (": cuda runtime (", ": cuda driver (", ": cask (", ": cudnn (", "cuda error ", "cudnn error ", "cask error "),
+    ),
     ("compiler", ("myelin", "check(", "check_eq(", "ssa validation", "nvrtc compilation", "could not infer output")),
     (
         "shape",
@@ -106,6 +108,11 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "shape constraints",
             "same shape",
             "reshape would change",
+            "reshape changes volume",
+            "dimension of input",
+            "dimension failed to broadcast",
+            "channel count",
+            "dynamic or shape inputs",
             "reshaping failed",
             "wildcard",
             "conformable",
@@ -141,6 +148,10 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "not found in plugin registry",
             "cannot be quantized",
             "must be an initializer",
+            "must have type",
+            "same input types",
+            "of same type",
+            "creator not found",
         ),
     ),
     ("assertion", ("assertion",)),
@@ -153,6 +164,7 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
         (
             "failed to parse onnx",
             "failed to parse the onnx",
+            "failure while parsing onnx",
             "parsing model failed",
             "could not parse onnx",
             "could not parse the onnx",
@@ -170,13 +182,25 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
             "failed to build",
             "could not build engine",
             "failed to create engine from network",
+            "failed to create tensorrt engine",
             "build engine file failed",
             "network validation failed",
             "no myelin error exists",
         ),
     ),
     ("setup", ("network and config setup failed",)),
-    ("load", ("engine deserialization failed", "inference set up failed", "could not deserialize engine")),
+    (
+        "load",
+        (
+            "engine deserialization failed",
+            "inference set up failed",
+            "could not deserialize engine",
+            "deserialize engine failed",
+            "deserialize the cuda engine failed",
+            "failed to deserialize cuda engine",
+            "unable to create tensorrt",
+        ),
+    ),
     ("run", ("error occurred during inference",)),
     (
         "unknown",
@@ -193,12 +217,10 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
 )
 
 _NOISE = (
-    # TensorRT-RTX without a GPU.
-    "cuda runtime (in catchcudaerror",
     # DeepStream looks for a cached engine before it builds one.
     "deserialize engine failed because file path",
     "differs from one already",
-    "hardware compatibility level is not supported",
+    "sethardwarecompatibilitylevel() is unsupported",
 )
 
 _STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
@@ -236,8 +258,17 @@ def stage_of(message: str) -> Stage | None:
     return _first_stage(_STAGES, message)
 
 
+def poisoning_code(message: str) -> int | None:
+    """The code of a CUDA error that ruins the context, so that every later error is its echo."""
+    lowered = message.lower()
+    return next((code for phrase, code in _POISONS.items() if phrase in lowered), None)
+
+
 def is_noise(message: str) -> bool:
     lowered = message.lower()
+    if "cuda runtime (in catchcudaerror" in lowered:
+        # After any other error TensorRT-RTX asks CUDA for its state, and complains if there is no GPU to ask.
+        return kind_of(message) != "gpu-memory" and poisoning_code(message) is None
     return any(phrase in lowered for phrase in _NOISE)
 
 

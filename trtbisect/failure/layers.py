@@ -10,28 +10,31 @@ SOURCE_TAIL = re.compile(r"\sIn [\w~:<>()]{1,120} at [^\s:]{0,2}:?[^\s:]{1,200}:
 """Where newer releases say which function raised the error."""
 
 _MOST_SUSPECTS = 40
-_NO_IMPLEMENTATION = re.compile(r"[Cc]ould not find any implementation for node (.+)")
+_NO_IMPLEMENTATION = re.compile(r"[Cc]ould not find any implementation for node ?(.+)")
+_NAME = r"(?:\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\]|[^\s:`(][^\s:`]{0,300}(?:::?[^\s:`]{1,300})?)"
 _LAYER_PATTERNS = tuple(
-    re.compile(pattern, re.MULTILINE)
-    for pattern in (
-        r"GPU error during getBestTactic: (.{1,1000}?) : ",
-        r"Failing node: (.+)",
-        r"(?:^|Error \()([^\s(][^\n]{0,300}?|\(Unnamed[^\n]{1,60}?): I[A-Z]\w{1,40}Layer ",
-        r"\bI[A-Z]\w{1,40}Layer `?([^\s:`]{1,300}(?:::[^\s:`]{1,300})?|\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\])`?:",
-        r"failed\. (.{1,300}?) has no runners",
-        r"\bNode (\S{1,300}) cannot be quantized",
-        r"Error \((\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\]|[\w.]{0,150}[/_][\w./]{1,200}(?<!_output)): ",
+    (hint, re.compile(pattern, re.MULTILINE))
+    for hint, pattern in (
+        ("getBestTactic", r"GPU error during getBestTactic: (.{1,1000}?) : "),
+        ("Failing node", r"Failing node: (.+)"),
+        ("Layer ", rf"\bI[A-Z]\w{{1,40}}Layer `?({_NAME})`?: "),
+        ("Layer ", rf"(?:^|\(|: )({_NAME}): I[A-Z]\w{{1,40}}Layer "),
+        ("no runners", r"failed\. (.{1,300}?) has no runners"),
+        ("quantized", r"\bNode (\S{1,300}) cannot be quantized"),
+        (": ", rf"(?:Error \(|shape constraints: )(?=\(Unnamed|[^\s:]{{0,150}}[/_])({_NAME})(?<!_output): "),
     )
 )
 _NAMED = re.compile(
     r"""(?:operation|tensor|node|layer|input|output|name):? ['"`]([^'"`\n]{1,300})['"`]"""
-    r"|\bname=([^\s,]{1,300})| // ([^\n,]{1,300})"
+    r"|\bname=([^\s,]{1,300})| // ([^\n,]{1,300})|^Accuracy mismatch: .{0,300}? in output (.{1,300})"
+    r"|ERROR: ([^\n]{1,300}):\d{1,6} In function importInput"
 )
 _OPERAND = re.compile(r"(?<!\S)(\S{1,300}?)(?:-HOST)?-[({]")
 _NAME_LIKE = re.compile(r"[^\s,;()\[\]{}'\"`=|]+")
 _PARSING = re.compile(r'While parsing node number \d{1,9} \[([^\s\]]{1,200})(?: -> "(.{0,500}?)")?\]')
 _PARSER_ERROR = re.compile(r"In node -?\d{1,9} with name: (.{0,500}?) and operator: (\S{0,200}) \(")
 _NODE_NAME = re.compile(r'^(?:Node name: (.+)|name: "(.+)"$)|Invalid Node - (.+)', re.MULTILINE)
+_NODE_NUMBER = re.compile(r"(?:While parsing node number|In node) (\d{1,9})")
 _PLUGIN = re.compile(r"(?:not find plugin|No importer registered for op):? ([\w:]{1,200})")
 
 
@@ -42,6 +45,7 @@ class ParsedNode:
     operator: str | None
     name: str | None
     output: str | None
+    number: int | None
 
 
 def is_foreign(layer: str) -> bool:
@@ -81,8 +85,8 @@ def named_layer(text: str) -> str | None:
     # A ForeignNode that is only part of an operand's name is not what the message is about.
     if layer := foreign_node(text.replace("_" + FOREIGN_START, "")):
         return layer
-    for pattern in _LAYER_PATTERNS:
-        if found := pattern.search(text):
+    for hint, pattern in _LAYER_PATTERNS:
+        if hint in text and (found := pattern.search(text)):
             return found[1].strip()
     return None
 
@@ -103,13 +107,17 @@ def mentioned_names(text: str) -> list[str]:
 
 def parsed_node(text: str) -> ParsedNode | None:
     """`text` is all that the parser printed."""
-    parsing, error, plugin = _PARSING.search(text), _PARSER_ERROR.search(text), _PLUGIN.search(text)
-    named = _NODE_NAME.search(text)
-    if not (parsing or error or named):
+    number = _NODE_NUMBER.search(text)
+    parsing, error = _PARSING.search(text), _PARSER_ERROR.search(text)
+    # The parser may go on to report further nodes.
+    named = _NODE_NAME.search("While parsing node".join(text.split("While parsing node")[:2]))
+    if not (number or named or error):
         return None
-    name = named[named.lastindex or 0].strip() if named else error and error[1]
-    operator = parsing[1] if parsing else error[2] if error else plugin and plugin[1]
-    return ParsedNode(operator or None, name or None, parsing[2] if parsing else None)
+    name = error[1] if error else named[named.lastindex or 0].strip() if named else None
+    operator = parsing[1] if parsing else error[2] if error else missing_plugin(text)
+    return ParsedNode(
+        operator or None, name or None, parsing[2] if parsing else None, int(number[1]) if number else None
+    )
 
 
 def missing_plugin(text: str) -> str | None:

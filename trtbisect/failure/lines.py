@@ -11,6 +11,7 @@ Severity = Literal["error", "warning", "info", "raw"]
 
 _PREFIX_REACH = 240
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\u241b|\ufffd)\[[0-9;?]{0,30}[A-Za-z]")
+_COLOUR_HINT = re.compile(r"\[[0-9;?]{0,30}[mKGJhlA]")
 _STAMP = r"\d{1,4}[-/]\d\d[-/]\d{2,4}[-T ]\d\d:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _WRAPPERS = re.compile(
@@ -25,16 +26,20 @@ _WRAPPERS = re.compile(
       | \([\w ]{{1,40}}\ pid=\d{{1,8}}\)
       | [A-Z][a-z]{{2}}\ [ \d]\d\ {_CLOCK}\ [\w.-]{{1,64}}\ [\w.-]{{1,64}}(?:\[\d{{1,8}}\])?:  # journald
       | \#\#\[[a-z]{{4,8}}\]
+      | [-*](?=\ [\[`\d])                                 # Markdown list
     )){{1,8}}\ ?""",
     re.VERBOSE,
 )
 _LEVEL_WORD = "INTERNAL_ERROR|CRITICAL|FATAL|ERROR|WARNING|WARN|INFO|VERBOSE|DEBUG"
 _TENSORRT_PREFIX = re.compile(r"\[TRT\] \[([FEWIV])\] ?|\[([FEWIV])\] \[TRT\] ?")
+_UNMISTAKABLE_TAG = re.compile(r"(?<=:\d\d\] )\[[FEWIV]\] |\[[FEWIV]:onnxruntime|(?:ERROR|WARNING): \[TRT\]")
+_TENSORRT_RELAYS = ("tensorrt_execution_provider.h", "nv_execution_provider.h", " logging.cc:", "trt_logger.cc")
 _TAG = re.compile(
     rf"""[ :|-]{{0,8}}(?:
         \[(?P<letter>[FEWIVX!])\]
       | \[(?P<runtime>[FEWIV]):onnxruntime[^\]]{{0,160}}\]
       | (?P<glog>[FEWI])\d{{4}}\ {_CLOCK}\ {{1,8}}\d{{1,16}}\ [\w.-]{{1,60}}:\d{{1,6}}\]
+      | (?P<tensorflow>[FEWI])\ [\w./]{{1,160}}:\d{{1,6}}\](?:\ TF-TRT\ Warning:)?(?:\ DefaultLogger)?
       | \[(?:{_STAMP})?\ {{0,6}}(?P<boxed>(?i:{_LEVEL_WORD}))\ {{0,6}}\]
       | (?P<word>{_LEVEL_WORD})(?=:|\ {{1,6}}[-|\[])(?::[a-z_.]{{1,60}}(?=[ :]))?
       | (?P<library>\[(?:TRT|TensorRT|Torch-TensorRT)[\w -]{{0,40}}\])
@@ -54,6 +59,8 @@ def split_line(line: str) -> tuple[Severity, str, bool]:
     if found := _TENSORRT_PREFIX.search(line, 0, _PREFIX_REACH):
         return _SEVERITIES.get(found[1] or found[2], "info"), line[found.end() :].rstrip("` "), True
     position = wrappers.end() if (wrappers := _WRAPPERS.match(line)) else 0
+    if not _TAG.match(line, position) and (found := _UNMISTAKABLE_TAG.search(line, position, _PREFIX_REACH)):
+        position = found.start()
     start = position
     severity: Severity = "raw"
     from_tensorrt = False
@@ -66,12 +73,15 @@ def split_line(line: str) -> tuple[Severity, str, bool]:
             severity = _SEVERITIES.get(level[0], "info")
     if position > start and (end := _TAG_END.match(line, position)):
         position = end.end()
-    from_tensorrt = from_tensorrt or "tensorrt_execution_provider" in line[start:position]
-    return severity, line[position:].rstrip("` "), from_tensorrt
+    prefix, text = line[start:position], line[position:].rstrip("` ")
+    if prefix and text.startswith('"') and text.endswith('"'):
+        # Triton quotes each message.
+        text = text[1:-1].replace('\\"', '"')
+    return severity, text, from_tensorrt or any(relay in prefix for relay in _TENSORRT_RELAYS)
 
 
 def strip_colour(line: str) -> str:
-    return _COLOUR.sub("", line) if "m" in line or "\x1b" in line else line
+    return _COLOUR.sub("", line) if _COLOUR_HINT.search(line) else line
 
 
 def _from_container_record(line: str) -> str:

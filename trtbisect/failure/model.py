@@ -46,6 +46,8 @@ class Failure:
     """The memory that the failing step asked for."""
     operator: str | None = None
     """The ONNX operator that the parser stopped at, or the plugin that is missing."""
+    node_number: int | None = None
+    """Where the parser stopped, counting the nodes of that graph in topological order."""
     region: tuple[str, ...] = ()
     """The ONNX nodes that a verbose log lists for the ForeignNode in `layer`. The list may be cut short."""
     cause_missing: bool = False

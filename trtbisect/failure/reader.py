@@ -8,11 +8,9 @@ from typing import cast, get_args
 from trtbisect.failure import layers
 from trtbisect.failure.cause import Chain, find_chain
 from trtbisect.failure.condense import condense
-from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of, stage_of
+from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of, poisoning_code, stage_of
 from trtbisect.failure.model import Failure, Kind, Stage
 from trtbisect.failure.transcript import Message, Transcript, transcribe
-
-NO_CAUSE = "The log holds no cause, only errors that follow from an earlier one."
 
 _LONGEST_CAUSE = 600
 _CODE = re.compile(r"Error Code:? (\d{1,2})")
@@ -20,12 +18,12 @@ _REQUESTED = re.compile(
     r"(?:requested size of |Requested size was |allocating |GPU memory \(|budget of \d{1,20}\. Need )(\d{1,20})"
 )
 _PARSER_LEAD = re.compile(
-    r"(?:ModelImporter\.cpp:\d{1,6}: )?(?:ERROR: )?[^\n]{0,300}? In function \w{1,80}:\n\[\d{1,2}\] "
-    r"|In node -?\d{1,9} (?:with name: .{0,500}? and operator: \S{0,200} )?\(\w{1,80}\): [A-Z_]{1,40}: "
+    r"[^\n]{0,400}? In function (\w{1,80}):\s\[\d{1,2}\] "
+    r"|In node -?\d{1,9} (?:with name: .{0,500}? and operator: \S{0,200} )?\((\w{1,80})\): [A-Z_]{1,40}: "
 )
 _NEXT_MYELIN_ERROR = re.compile(r"; \[\w{1,80}\.(?:cpp|h):")
-_OPERAND_DUMP = re.compile(r"\s{0,40}(?:\d{1,9}: \w{1,60}: |BEGIN |END |(?:in|out)put-\d|\| )")
-_OUTLIVES_A_CRASH = ("environment", "host-memory", "gpu-memory", "cuda-fault")
+_OPERAND_DUMP = re.compile(r"(\d{1,9}: \w{1,60}: )|BEGIN |END |(?:in|out)put-\d|\| ")
+_OUTRANK_A_CRASH = ("environment", "host-memory", "gpu-memory", "cuda-fault")
 
 
 def read_failure(
@@ -46,16 +44,31 @@ def read_failure(
     run.crash_site = crash_site or run.crash_site
     if timed_out and not run.timeout:
         run.timeout = "timed out"
-    return failure_of(run)
+    return _failure_of(run)
 
 
-def failure_of(run: Transcript) -> Failure:
+def find_failure(run: Transcript) -> Failure | None:
+    """Reads a run that may have gone well."""
+    if run.signal or run.timeout or run.verdict == "FAILED":
+        return _failure_of(run)
+    if run.verdict == "PASSED":
+        return None
+    chain = find_chain(run, died=False, stopped=False)
+    root = chain.root
+    # A warning about a skipped tactic is a normal part of a build.
+    if root and (chain.closing or root.kind == "cuda-fault" or not (root.is_skip and root.severity == "warning")):
+        return _failure_of(run)
+    gave_up = any(follow_on_stage(message.lines[0]) for message in run.messages if message.severity != "warning")
+    cut_short = run.timed is not None or (run.command is not None and run.reached not in ("load", "run"))
+    return _failure_of(run) if gave_up or cut_short else None
+
+
+def _failure_of(run: Transcript) -> Failure:
     signal = None if run.timeout else run.signal
-    killed = signal == "SIGKILL"
-    chain = find_chain(run, died=signal is not None, timed_out=run.timeout is not None or killed)
+    chain = find_chain(run, died=signal is not None, stopped=run.timeout is not None or signal == "SIGKILL")
     root = chain.root
     node = _parsed_node(run, root)
-    stage = _stage(run, root, node)
+    stage = _stage(run, chain, node)
     operator = (node and node.operator) or (layers.missing_plugin(root.text) if root else None)
     layer = _layer(run, chain, node, stage)
     first_fault = _first_fault_layer(root, layer)
@@ -63,7 +76,7 @@ def failure_of(run: Transcript) -> Failure:
     unexplained = root is not None and _is_bare_closing(root)
     return Failure(
         stage=stage,
-        kind=_kind(run, root, signal, stage),
+        kind=_kind(run, root, signal, stage, layer),
         cause=_cause(root, node) if root else _ending(run, signal),
         layer=layer,
         first_fault_layer=first_fault,
@@ -75,6 +88,7 @@ def failure_of(run: Transcript) -> Failure:
         suspects=_suspects(root, node, first_fault, layer),
         requested_bytes=_requested_bytes(run, chain),
         operator=operator,
+        node_number=node.number if node else None,
         region=layers.metadata_nodes(run.regions.get(layer or "", "")),
         cause_missing=(unexplained and layers.is_foreign(layer or "")) or not (root or signal or run.timeout),
         verbose_cause=_cause(chain.verbose_reason, None) if chain.verbose_reason and unexplained else None,
@@ -86,13 +100,19 @@ def _is_bare_closing(message: Message) -> bool:
     return NO_IMPLEMENTATION in message.text.lower() and kind_of(message.text) == "no-kernel"
 
 
+def _is_from_builder(message: Message) -> bool:
+    """onnxruntime carries on after parser errors, leaving those nodes to another provider."""
+    return message.is_skip or any(sign in message.text for sign in ("IBuilder::", "CHECK(", "any implementation"))
+
+
 def _parsed_node(run: Transcript, root: Message | None) -> layers.ParsedNode | None:
-    if root is None or run.stage not in (None, "parse") or "Skipping tactic" in root.text:
+    if root is None or run.stage not in (None, "parse") or _is_from_builder(root):
         return None
     return layers.parsed_node("\n".join(message.text for message in run.messages if message.severity != "warning"))
 
 
-def _stage(run: Transcript, root: Message | None, node: layers.ParsedNode | None) -> Stage:
+def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Stage:
+    root = chain.root
     own = stage_of(root.text) if root else None
     if own == "accuracy":
         return own
@@ -102,35 +122,46 @@ def _stage(run: Transcript, root: Message | None, node: layers.ParsedNode | None
         return "parse"
     proved = (follow_on_stage(message.lines[0]) for message in run.messages if message.severity != "warning")
     followed = next((stage for stage in proved if stage not in (None, "unknown")), None)
-    if own == "setup" or (own and followed not in ("parse", "load", "run")):
-        return own
-    return followed or ("build" if run.timed else "load" if run.built else "unknown")
+    if own == "setup" or (root and _is_from_builder(root)) or (chain.closing and _is_from_builder(chain.closing)):
+        return "setup" if own == "setup" else "build"
+    if own == "build" and run.reached in ("load", "run") and not followed:
+        return run.reached
+    return followed or own or run.reached or "unknown"
 
 
-def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stage) -> Kind:
+def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stage, layer: str | None) -> Kind:
     if root is None:
         return "timeout" if run.timeout else "host-memory" if signal == "SIGKILL" else "crash" if signal else "unknown"
     kind = kind_of(root.text)
-    if signal and kind not in _OUTLIVES_A_CRASH:
+    # After an error in its logger TensorRT returns, and a crash is the caller using the engine that it never got.
+    if signal and kind not in _OUTRANK_A_CRASH and (root.severity != "error" or kind == "unknown"):
         return "crash"
     if kind == "workspace" and stage in ("load", "run"):
         return "gpu-memory"
-    if kind == "assertion" and stage == "parse":
+    if kind in ("assertion", "unknown") and _PARSER_LEAD.match(root.text):
         # The parser asserts what it needs of a node.
         return "unsupported"
-    if kind == "unknown" and "Skipping tactic" in root.text:
-        return "no-kernel" if root.text.partition("Skipping tactic")[2].split(" due")[0].strip(" 0x") else "compiler"
+    if kind in ("unknown", "assertion") and root.is_skip:
+        return "compiler" if layers.is_foreign(layer or "") else "no-kernel"
     return kind
 
 
 def _cause(root: Message, node: layers.ParsedNode | None) -> str:
     text = root.text
+    subject = node.operator if node else None
     if lead := _PARSER_LEAD.match(text):
+        subject = subject or lead[1] or lead[2]
         text = text[lead.end() :]
-    first, *rest = _NEXT_MYELIN_ERROR.split(text, 1)[0].split("\n")
-    text = "\n".join([first.strip(), *(line.strip() for line in rest if not _OPERAND_DUMP.match(line))])
-    if node and node.operator:
-        text = f"{node.operator}: {text}"
+        if text.strip() in ("false", "Assertion failed: false"):
+            text = "The parser does not support this operator."
+    lines: list[str] = []
+    for line in map(str.strip, _NEXT_MYELIN_ERROR.split(text, 1)[0].split("\n")):
+        dump = _OPERAND_DUMP.match(line) if lines else None
+        if not dump:
+            lines.append(line)
+        elif dump[1] and lines[-1].endswith(":"):
+            lines.append(dump[1] + "...")
+    text = (f"{subject}: " if subject else "") + "\n".join(lines)
     return text if len(text) <= _LONGEST_CAUSE else text[: _LONGEST_CAUSE - 4] + " ..."
 
 
@@ -141,7 +172,9 @@ def _ending(run: Transcript, signal: str | None) -> str:
         return "SIGKILL: the process was killed, as the kernel does when the host runs out of memory"
     if signal:
         return f"{signal} at {run.crash_site}" if run.crash_site else signal
-    return NO_CAUSE
+    if run.verdict or any(message.severity == "error" for message in run.messages):
+        return "The log holds no cause, only errors that follow from an earlier one."
+    return "The log holds no cause: it ends without an error."
 
 
 def _layer(run: Transcript, chain: Chain, node: layers.ParsedNode | None, stage: Stage) -> str | None:
@@ -155,7 +188,7 @@ def _layer(run: Transcript, chain: Chain, node: layers.ParsedNode | None, stage:
 
 
 def _first_fault_layer(root: Message | None, layer: str | None) -> str | None:
-    if root is None or kind_of(root.lines[0]) != "cuda-fault":
+    if root is None or poisoning_code(root.lines[0]) is None:
         return None
     first = layers.named_layer(root.text) or root.timed
     return first if first != layer else None
@@ -163,7 +196,7 @@ def _first_fault_layer(root: Message | None, layer: str | None) -> str | None:
 
 def _error_code(chain: Chain) -> str | None:
     for message in (chain.root, chain.closing):
-        if message and "Skipping tactic" not in message.lines[0] and (found := _CODE.search(message.lines[0])):
+        if message and not message.is_skip and (found := _CODE.search(message.lines[0])):
             return found[1]
     return None
 
@@ -185,7 +218,7 @@ def _suspects(
     root: Message | None, node: layers.ParsedNode | None, first_fault: str | None, layer: str | None
 ) -> tuple[str, ...]:
     names = [first_fault]
-    if node:
+    if node and (node.name or node.output):
         names += [node.name, node.output]
     elif root and NO_IMPLEMENTATION not in root.text.lower():
         names += [layers.named_layer(root.text), *layers.mentioned_names(root.text)]

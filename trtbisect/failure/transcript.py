@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from trtbisect.failure.kinds import is_noise, kind_of
+from trtbisect.failure.kinds import follow_on_stage, is_noise, kind_of
 from trtbisect.failure.lines import Severity, split_line, strip_colour
+from trtbisect.failure.model import Kind, Stage
 
 _MOST_LINES = 16
 _MOST_MESSAGES = 4000
@@ -16,6 +18,7 @@ _NUMBERING = re.compile(r"\s{0,40}(?:Error\[\d{1,2}\]: |\d{1,2}: (?=[^ ]))?")
 _STARTS_MESSAGE = re.compile(
     r"Error Code:? \d|CHECK(?:_[A-Z]{2})?\(|Skipping tactic|Could not find any implementation|Could not load library"
     r"|SSA validation FAIL|While parsing node|In node -?\d|Invalid Node - |In function \w|terminate called|what\(\): "
+    r"|Internal Error: |kernel available"
 )
 _PYTHON_ERROR = re.compile(r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): ")
 _TIMED = re.compile(r"(?:Timing Runner: |Computing costs for )(.+)")
@@ -40,7 +43,18 @@ _SIGNALS = {
 }
 _SIGNAL_NUMBERS = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
 _MISMATCHES = ("was linked against", "was compiled against", "Using an engine plan file across different models")
-_BUILT = ("Engine generation completed", "Engine built in", "Finished engine building")
+_MILESTONES: dict[str, Stage] = {
+    "Start parsing network model": "parse",
+    "Finish parsing network model": "build",
+    "Finished parsing network model": "build",
+    "Building engine with configuration": "build",
+    "Engine generation completed": "load",
+    "Engine built in": "load",
+    "Finished engine building": "load",
+    "Loaded engine size": "load",
+    "Starting inference": "run",
+}
+_MILESTONE_OPENINGS = tuple(_MILESTONES)
 
 
 @dataclass
@@ -57,12 +71,21 @@ class Message:
     def text(self) -> str:
         return "\n".join(self.lines)
 
+    @cached_property
+    def kind(self) -> Kind:
+        """By the first line alone."""
+        return kind_of(self.lines[0][:600])
+
+    @property
+    def is_skip(self) -> bool:
+        return "Skipping tactic" in self.lines[0]
+
     def is_unfinished(self) -> bool:
         """Whether a following line with no prefix belongs to this message."""
         first = self.lines[0]
-        if "Error Code" in first and "Skipping tactic" not in first:
+        if "Error Code" in first and not self.is_skip:
             text = self.text
-            return text.count("(") > text.count(")")
+            return text.count("(") > text.count(")") or "(" not in text
         if self.lines[-1].endswith((":", "]")) and len(self.lines) == 1:
             return True
         return first.endswith((",", "]", "---")) or 'input: "' in first or "Invalid Node - " in self.lines[-1]
@@ -84,7 +107,8 @@ class Transcript:
     last_words: str | None = None
     """The line that reports the signal or the timeout."""
     timed: str | None = None
-    built: bool = False
+    reached: Stage | None = None
+    """How far the run got, by its progress messages."""
     needed_bytes: int | None = None
     """What the last layer timed asked for, in a verbose log."""
     regions: dict[str, str] = field(default_factory=dict)
@@ -103,15 +127,19 @@ def transcribe(lines: Iterable[str]) -> Transcript:
             continue
         if text.startswith("&&&& "):
             if text.startswith("&&&& RUNNING"):
-                if run.verdict != "PASSED" and (run.command or run.signal):
+                if run.verdict != "PASSED" and run.command:
                     failed_run = run
-                run = Transcript()
+                run = Transcript() if run.command else Transcript(signal=run.signal, last_words=run.last_words)
             _note_banner(run, text)
             current = None
         elif severity == "info" and "Skipping tactic" not in text:
             _note_progress(run, text)
             current = None
         elif not from_tensorrt and _note_ending(run, text, line):
+            current = None
+        elif "Trying to create engine from model files" in text:
+            # DeepStream has given up on a cached engine, whose errors no longer matter.
+            run.messages.clear()
             current = None
         elif severity == "raw" and current and _continues(current, text):
             if len(current.lines) < _MOST_LINES:
@@ -126,14 +154,19 @@ def transcribe(lines: Iterable[str]) -> Transcript:
 def _continues(message: Message, text: str) -> bool:
     if message.lines[-1].endswith(":") and text.startswith("["):
         return True
-    return message.is_unfinished() and not _STARTS_MESSAGE.search(text, 0, 300) and not _PYTHON_ERROR.match(text)
+    return message.is_unfinished() and not is_alarm(text) and not is_python_error(text)
 
 
 def _is_telling(text: str) -> bool:
-    if _STARTS_MESSAGE.search(text, 0, 300) or is_python_error(text) or text.startswith("Could not open file"):
+    if is_alarm(text) or is_python_error(text) or text.startswith("Could not open file"):
         return True
     # Indented lines are help texts, settings and source code from tracebacks.
-    return not text[0].isspace() and kind_of(text[:400]) != "unknown"
+    return not text[0].isspace() and (kind_of(text[:400]) != "unknown" or follow_on_stage(text[:400]) is not None)
+
+
+def is_alarm(text: str) -> bool:
+    """Whether a line reports a fault even though no prefix says so."""
+    return _STARTS_MESSAGE.search(text, 0, 300) is not None
 
 
 def is_python_error(text: str) -> bool:
@@ -149,6 +182,8 @@ def _note_message(run: Transcript, severity: Severity, text: str, line: str, fro
         if text not in run.mismatches and len(run.mismatches) < _MOST_MISMATCHES:
             run.mismatches.append(text)
     elif not is_noise(text):
+        if run.messages and _repeats(message, run.messages[-1]):
+            run.messages.pop()
         if len(run.messages) >= _MOST_MESSAGES:
             # A cause is the first error or the last skipped tactic, so the middle of a flood can go.
             middle = slice(_MOST_MESSAGES // 4, -_MOST_MESSAGES // 4)
@@ -157,11 +192,16 @@ def _note_message(run: Transcript, severity: Severity, text: str, line: str, fro
     return message
 
 
+def _repeats(message: Message, previous: Message) -> bool:
+    """Some releases print each error twice, first without its code and place."""
+    short, full = previous.lines[0], message.lines[0]
+    return previous.severity == "error" and "Error Code" in full and "Error Code" not in short and short in full
+
+
 def _first_of_each_sort(messages: list[Message]) -> list[Message]:
     first: dict[tuple[Severity, str, bool], Message] = {}
     for message in messages:
-        text = message.lines[0][:400]
-        first.setdefault((message.severity, kind_of(text), "Skipping tactic" in text), message)
+        first.setdefault((message.severity, message.kind, message.is_skip), message)
     return list(first.values())
 
 
@@ -180,15 +220,20 @@ def _note_progress(run: Transcript, text: str) -> None:
         if found := _TIMED.search(text):
             layer = found[1].rpartition(" (")[0] if found[0].startswith("Timing") else found[1]
             if layer and layer != run.timed:
-                run.timed, run.needed_bytes = layer, None
+                run.timed, run.needed_bytes, run.reached = layer, None, "build"
     elif text.startswith("ForeignNode {"):
         layer, separator, metadata = text.removeprefix("ForeignNode ").partition(" metadata:")
         if separator:
             run.regions[layer] = metadata
             if len(run.regions) > 16:
                 del run.regions[next(iter(run.regions))]
-    elif text.startswith(_BUILT):
-        run.built, run.timed = True, None
+    elif text.startswith(_MILESTONE_OPENINGS):
+        run.reached = next(stage for opening, stage in _MILESTONES.items() if text.startswith(opening))
+        if run.reached == "load":
+            run.timed = None
+            # The build got past all that it complained of, unless that was an earlier build which gave up.
+            if not any("Could not find any" in m.lines[0] or "::build" in m.lines[0] for m in run.messages):
+                run.messages.clear()
     elif ("budget" in text or "workspace" in text) and (found := _NEEDED.search(text)):
         run.needed_bytes = int(found[1])
 

@@ -1,0 +1,77 @@
+"""trtbisect explain"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from trtbisect.diagnose.explain import Explanation
+
+_MOST_NODES = 10
+_LONGEST_EVIDENCE = 300
+_LABEL_WIDTH = 13
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def explain(
+    log: Annotated[Path, typer.Argument(help="A build log, or - for standard input.", allow_dash=True, readable=False)],
+    model: Annotated[Path | None, typer.Option(help="The ONNX model, to name the nodes that the log blames.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the failure as JSON.")] = False,
+) -> None:
+    """Say why a build failed and what to do next, from its log alone. Needs no TensorRT."""
+    from trtbisect.diagnose.explain import NO_FAILURE, explain_log
+
+    explanation = explain_log(log, model)
+    if as_json:
+        typer.echo(json.dumps(explanation.to_json(), indent=2))
+        return
+    if explanation.failure is None:
+        typer.echo(NO_FAILURE)
+    for label, text in _rows(explanation):
+        # A log's text must not be able to steer the terminal.
+        body = _CONTROL.sub(" ", text).replace("\n", "\n" + " " * _LABEL_WIDTH)
+        typer.echo(typer.style(f"{label}:".ljust(_LABEL_WIDTH), bold=True) + body)
+
+
+def _rows(explanation: Explanation) -> Iterator[tuple[str, str]]:
+    if failure := explanation.failure:
+        yield "Stage", failure.stage
+        yield "Kind", failure.kind
+        yield "Cause", failure.cause
+        if failure.cause_missing and failure.kind != "unknown":
+            yield "Note", "This is only the closing error. The log holds no cause for it."
+        if failure.first_fault_layer:
+            yield "First fault", failure.first_fault_layer
+        if failure.layer:
+            yield "Layer", failure.layer
+        if explanation.nodes is not None:
+            yield "Nodes", _nodes(explanation)
+        if failure.evidence:
+            yield "Evidence", "\n".join(_clip(line) for line in failure.evidence)
+        for mismatch in failure.mismatches:
+            yield "Warning", mismatch
+    yield "Next step", explanation.next_step
+    if failure and failure.stage in ("parse", "build") and failure.kind != "environment":
+        yield "To reduce it", "trtbisect MODEL.onnx --from-log LOG"
+
+
+def _nodes(explanation: Explanation) -> str:
+    from trtbisect.diagnose.explain import node_label
+
+    nodes = explanation.nodes or ()
+    lines = [f"{node_label(node)} ({node.op})" for node in nodes[:_MOST_NODES]]
+    if len(nodes) > _MOST_NODES:
+        lines.append(f"and {len(nodes) - _MOST_NODES:,} more")
+    if explanation.region_size:
+        lines.append(f"The ForeignNode spans {explanation.region_size:,} of the model's nodes.")
+    return "\n".join(lines) or "The log names no node of this model."
+
+
+def _clip(line: str) -> str:
+    return line if len(line) <= _LONGEST_EVIDENCE else line[:_LONGEST_EVIDENCE] + " ..."

@@ -101,7 +101,7 @@ class Settings:
             if value == field.default or field.name in ("shapes", "device"):
                 continue
             if isinstance(value, tuple) and field.name not in ("input_formats", "output_formats"):
-                undone = [value[:index] + value[index + 1 :] for index in range(len(value))]
+                undone: list[object] = [value[:index] + value[index + 1 :] for index in range(len(value))]
             else:
                 undone = [field.default]
             yield from (replace(self, **{field.name: rest}) for rest in undone)  # type: ignore[arg-type]

@@ -53,6 +53,10 @@ class Toolchain:
     def name(self) -> str:
         return f"{self.product} {self.version}" if self.version else self.product
 
+    def needs_rewrite(self, settings: Settings) -> bool:
+        """Whether the precision that these settings ask for has to be written into the model."""
+        return (settings.fp16 or settings.bf16) and (self.strongly_typed or settings.strongly_typed)
+
     def target(self, settings: Settings) -> str:
         """What an engine built with these settings is for, in words."""
         if settings.compute_capabilities:

@@ -1,0 +1,3 @@
+from trtbisect.cli import main
+
+main()

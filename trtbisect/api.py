@@ -1,0 +1,145 @@
+"""The Python entry point, and the start of every reduction.
+
+Importing onnx takes as long as many builds, so this module does without it: it starts the builder and the full
+model's build, and only then imports the pipeline.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtbisect.bisect.meter import Meter, Progress
+from trtbisect.builders.base import Builder, Outcome, Request
+from trtbisect.builders.choose import open_builder
+from trtbisect.errors import InputError
+from trtbisect.flags import ParsedFlags, parse_flags
+from trtbisect.options import Options
+from trtbisect.report.folder import claimed
+
+StrPath = str | os.PathLike[str]
+_EXIT_CODES = {"reduced": 0, "builds": 3, "environment": 4, "partial": 5}
+
+
+@dataclass(frozen=True)
+class Result:
+    directory: Path
+    report: dict[str, Any]
+    """The content of report.json."""
+
+    @property
+    def status(self) -> str:
+        """reduced, partial, builds or environment."""
+        return str(self.report["status"])
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self.status]
+
+
+def reduce(
+    model: StrPath | None,
+    flags: Sequence[str] = (),
+    *,
+    output: StrPath | None = None,
+    python: StrPath | None = None,
+    trtexec: StrPath | None = None,
+    check: str | None = None,
+    fail_regex: Sequence[str] = (),
+    fail_codes: Sequence[int] = (),
+    timeout: float | None = None,
+    budget: float | None = None,
+    jobs: int | None = None,
+    repeat: int = 1,
+    all_faults: bool = False,
+    workarounds: bool = True,
+    anonymize: bool = False,
+    from_log: StrPath | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Does what `trtbisect MODEL FLAGS` does. `flags` are trtexec's; the other arguments are trtbisect's own flags.
+
+    `model` may be None when `flags` or the log name it with --onnx. `progress` is called from any thread.
+    Raises InputError for bad input; every other end is a Result.
+    """
+    if isinstance(flags, str):
+        raise InputError("flags must be a list of arguments, such as ['--fp16'], not one string")
+    logged_failure, parsed = None, parse_flags(flags)
+    if from_log is not None:
+        from trtbisect.diagnose.explain import read_log
+
+        reading = read_log(Path(from_log))
+        logged_failure = reading.failure
+        parsed = parse_flags([*(reading.command or ()), *flags])
+    path = _model_path(model, parsed)
+    options = Options(
+        path,
+        parsed,
+        Path("trtbisect-out", path.stem) if output is None else Path(output),
+        python=None if python is None else Path(python),
+        trtexec=None if trtexec is None else Path(trtexec),
+        check=check,
+        fail_regex=tuple(fail_regex),
+        fail_codes=tuple(fail_codes),
+        timeout=timeout,
+        budget=budget,
+        jobs=jobs,
+        repeat=repeat,
+        all_faults=all_faults,
+        workarounds=workarounds,
+        anonymize=anonymize,
+        logged_failure=logged_failure,
+    )
+    meter = Meter(budget, progress)
+    builder = open_builder(options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes)
+    return run(options, builder, meter)
+
+
+def run(options: Options, builder: Builder, meter: Meter) -> Result:
+    """The main job on a given builder, which it closes."""
+    try:
+        with closing(builder), claimed(options.output, options.model) as folder:
+            head_start: Future[Future[Outcome] | None] = Future()
+            resuming = folder.journal.exists()
+            threading.Thread(target=_start_early, args=(options, builder, resuming, head_start), daemon=True).start()
+            from trtbisect.pipeline import Pipeline
+
+            return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
+            raise
+        raise InputError(f"cannot write to {options.output}: {error.strerror}; free it or use another -o") from error
+
+
+def _model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:
+    named = [*([] if model is None else [model]), *parsed.positionals]
+    if len(named) > 1:
+        raise InputError(f"unexpected argument {str(named[1])!r}; give one model, and join a flag to its value with =")
+    if not named and parsed.model is None:
+        raise InputError("no model was given; run trtbisect MODEL.onnx")
+    return Path(named[0] if named else parsed.model or "")
+
+
+def _start_early(options: Options, builder: Builder, resuming: bool, answer: Future[Future[Outcome] | None]) -> None:
+    """Builds the user's file as it is, if that is what the baseline will be. `answer` gets the build, or None."""
+    build: Future[Outcome] = Future()
+    try:
+        settings, _ = builder.accept(options.flags.settings)
+        builder.warm(options.jobs or builder.default_jobs())
+        needs_graph = builder.toolchain().needs_rewrite(settings) or any("*" in s.name for s in settings.shapes)
+        if resuming or needs_graph or options.logged_failure or options.check or not options.model.is_file():
+            return
+        answer.set_result(build)
+        build.set_result(builder.build(Request(options.model, settings, options.timeout, verbose=True)))
+    except Exception as error:  # The pipeline meets the same error, through the build or by asking the builder.
+        build.set_exception(error)
+    finally:
+        if not answer.done():
+            answer.set_result(None)

@@ -1,0 +1,199 @@
+"""The best case so far, and the one way to improve on it."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.bisect.lab import Lab, Pending, Trial
+from trtbisect.builders.base import Goal
+from trtbisect.failure.identity import identity
+from trtbisect.failure.model import Failure
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_names
+from trtbisect.graph.runtime import Runtime
+
+Proposal = Candidate | Graph | None
+"""A graph keeps the best case's settings. None is an edit that came to nothing."""
+Option = TypeVar("Option")
+
+
+class Verdict(enum.Enum):
+    SAME = "same"
+    PASSED = "passed"
+    DIFFERENT = "different"
+    UNKNOWN = "unknown"
+
+
+class Superseded(Exception):
+    """The build that a speculative search was waiting for has ended."""
+
+
+@dataclass(frozen=True)
+class Rigour:
+    """How much evidence each step needs."""
+
+    limit: Callable[[Candidate], float | None]
+    """The time limit for one candidate."""
+    repeats: int = 1
+    """How many passes it takes to turn a candidate down."""
+    fresh: bool = False
+    """Build each candidate in a new process."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    position: int
+    candidate: Candidate
+    pending: Pending
+
+
+class Reduction:
+    """With no `failure` the search is speculative: it takes up the first failure that it meets."""
+
+    def __init__(
+        self,
+        lab: Lab,
+        runtime: Runtime,
+        start: Candidate,
+        failure: Failure | None,
+        rigour: Rigour,
+        *,
+        on_improvement: Callable[[Reduction], None] | None = None,
+        until: Future[Any] | None = None,
+    ) -> None:
+        self.lab, self.rigour = lab, rigour
+        self.best, self.failure, self.original_failure = start, failure, failure
+        self.best_seconds = 0.0
+        """How long the best case took to fail, if this search built it."""
+        self.unknowns = 0
+        """How many builds gave no verdict."""
+        self._runtime, self._on_improvement, self._until = runtime, on_improvement, until
+        self._slots = lab.jobs - 1 if until else lab.jobs
+        self._names = all_names(start.graph.model.graph)
+
+    @property
+    def graph(self) -> Graph:
+        return self.best.graph
+
+    @property
+    def goal(self) -> Goal:
+        """The stages after the failing one need not run."""
+        stage = self.original_failure.stage if self.original_failure else None
+        return "parse" if stage == "parse" else "build" if stage == "build" else self.lab.goal
+
+    def judge(self, trial: Trial, candidate: Candidate) -> Verdict:
+        target = self.original_failure
+        if trial.outcome.passed:
+            return Verdict.PASSED
+        if trial.outcome.cancelled or (trial.outcome.timed_out and target and target.kind != "timeout"):
+            return Verdict.UNKNOWN
+        if trial.failure is None or trial.failure.kind == "environment":
+            return Verdict.DIFFERENT
+        same = target is None or is_same(trial.failure, target, self._names, candidate)
+        return Verdict.SAME if same else Verdict.DIFFERENT
+
+    def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
+        """Adopts the first proposal that is smaller and fails the same way, and returns its position.
+
+        Several build at once, but the order alone decides, so the result is the same for any number of jobs.
+        `must_run` is for edits that can break a model in ways that ONNX does not see: onnxruntime has to run the
+        winner, if it runs the best case.
+        """
+        entries, queue = self._entries(proposals), deque[_Entry]()
+        try:
+            while True:
+                while queue and queue[0].pending.future.done():
+                    if self._adopts(head := queue.popleft(), must_run):
+                        return head.position
+                running = [entry.pending.future for entry in queue if not entry.pending.future.done()]
+                has_winner = any(self._is_hit(entry) for entry in queue)
+                if len(running) < self._slots and not has_winner and (entry := next(entries, None)):
+                    queue.append(entry)
+                elif running:
+                    self.wait_for_any(running)
+                elif not queue:
+                    return None
+        finally:
+            # A speculative search leaves its builds to the real one.
+            if not (self._until and self._until.done()):
+                for entry in queue:
+                    entry.pending.cancel.set()
+
+    def attempt(self, proposal: Proposal, *, must_run: bool = False) -> bool:
+        return self.first([proposal], must_run=must_run) is not None
+
+    def lowest(self, options: Sequence[Option], propose: Callable[[Option], Proposal]) -> None:
+        """Bisects for the earliest option that still fails. The very first often does, so it is tried before all."""
+        low, high, middle = 0, len(options), 0
+        while low < high:
+            if self._slots >= 3:
+                for ahead in ((low + middle) // 2, (middle + 1 + high) // 2):
+                    if ahead != middle and ahead < high:
+                        next(self._entries([propose(options[ahead])]), None)
+            if self.attempt(propose(options[middle]), must_run=True):
+                high = middle
+            else:
+                low = middle + 1
+            middle = (low + high) // 2
+
+    def wait_for_any(self, futures: list[Future[Trial]]) -> None:
+        self.lab.wait_for_any([*futures, *filter(None, [self._until])])
+        self._check_until()
+
+    def _check_until(self) -> None:
+        if self._until and self._until.done():
+            raise Superseded
+
+    def _entries(self, proposals: Iterable[Proposal]) -> Iterator[_Entry]:
+        """Starts each build as it is asked for."""
+        seen = set()
+        for position, proposal in enumerate(proposals):
+            self._check_until()
+            candidate = self.best.with_graph(proposal) if isinstance(proposal, Graph) else proposal
+            if candidate is None or candidate.size >= self.best.size or candidate.digest in seen:
+                continue
+            seen.add(candidate.digest)
+            for repeat in range(self.rigour.repeats):
+                attempt = f"fresh {repeat}" if self.rigour.fresh else f"repeat {repeat}" if repeat else ""
+                limit = self.rigour.limit(candidate)
+                pending = self.lab.submit(candidate, limit, goal=self.goal, attempt=attempt, fresh=self.rigour.fresh)
+                yield _Entry(position, candidate, pending)
+
+    def _is_hit(self, entry: _Entry) -> bool:
+        future = entry.pending.future
+        return future.done() and self.judge(future.result(), entry.candidate) is Verdict.SAME
+
+    def _adopts(self, entry: _Entry, must_run: bool) -> bool:
+        trial = entry.pending.future.result()
+        verdict = self.judge(trial, entry.candidate)
+        self.unknowns += verdict is Verdict.UNKNOWN
+        if verdict is not Verdict.SAME:
+            return False
+        if must_run and not self._runtime.runs(entry.candidate.graph) and self._runtime.runs(self.graph):
+            return False
+        self.best, self.failure, self.best_seconds = entry.candidate, trial.failure, trial.outcome.seconds
+        self.original_failure = self.original_failure or trial.failure
+        if self._on_improvement:
+            self._on_improvement(self)
+        return True
+
+
+def is_same(first: Failure, second: Failure, names: set[str], candidate: Candidate | None = None) -> bool:
+    """Compares with one set of names masked on both sides: the given ones and those that `candidate` has."""
+    masked: Container[str] = _Either(names, all_names(candidate.graph.model.graph)) if candidate else names
+    return identity(first, masked) == identity(second, masked)
+
+
+@dataclass(frozen=True)
+class _Either:
+    first: Container[str]
+    second: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.first or name in self.second

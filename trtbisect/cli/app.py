@@ -1,0 +1,84 @@
+"""The commands, and the exit code for every way that one can end."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from trtbisect.cli.explain import explain
+from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.flags import join_values
+
+_TAKES_BUILD_FLAGS: dict[str, Any] = {"context_settings": {"ignore_unknown_options": True}}
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    help="Reduce a failing TensorRT build to the few ONNX nodes and settings at fault.\n\n"
+    "\b\ntrtbisect MODEL.onnx [build flags] [-o DIR]\n\n"
+    "is short for the command `reduce`; `trtbisect reduce --help` lists its flags.",
+)
+app.command("reduce", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(reduce)
+app.command("trtexec", help="The same, from a pasted trtexec command.", **_TAKES_BUILD_FLAGS)(reduce)
+app.command("explain")(explain)
+
+
+@app.callback(invoke_without_command=True)
+def _show_version(version: bool = typer.Option(False, "--version", help="Print trtbisect's version.")) -> None:
+    if version:
+        from importlib.metadata import version as installed_version
+
+        print("trtbisect", installed_version("trtbisect"))
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line and returns its exit code."""
+    command = typer.main.get_command(app)
+    try:
+        code = command.main(_with_command(join_values(arguments)), "trtbisect", standalone_mode=False)
+    except InputError as error:
+        return _complain(str(error), 2)
+    except EnvironmentFault as fault:
+        return _complain(str(fault), 4)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        # Typer's usage errors come from a copy of Click that it does not export.
+        if hasattr(error, "format_message"):
+            return _complain(error.format_message(), 2)
+        traceback.print_exc()
+        return _complain("this is a bug in trtbisect; please report it with the lines above", 70)
+    return code or 0
+
+
+def _with_command(arguments: list[str]) -> list[str]:
+    first = arguments[0] if arguments else "--help"
+    if first in ("-h", "--help", "--version"):
+        return [first]
+    if first in (command.name for command in app.registered_commands):
+        return arguments
+    if os.path.basename(first) in ("trtexec", "tensorrt_rtx"):
+        return ["trtexec", *arguments[1:]]
+    return ["reduce", *arguments]
+
+
+def _complain(message: str, code: int) -> int:
+    print(f"trtbisect: {message}", file=sys.stderr)
+    return code

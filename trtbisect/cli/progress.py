@@ -1,0 +1,53 @@
+"""Progress on standard error: one live line in a terminal, plain lines otherwise."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from trtbisect.bisect.meter import Progress
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[Progress], None]]:
+    try:
+        with _live_line() if sys.stderr.isatty() else _plain_lines() as listener:
+            yield listener
+    except KeyboardInterrupt:
+        print("Interrupted. The best repro so far is in the output folder; the same command resumes.", file=sys.stderr)
+        raise
+
+
+def _describe(progress: Progress, seconds: float) -> str:
+    nodes = "" if progress.nodes is None else f"{progress.nodes:,} node{'s' * (progress.nodes != 1)} left, "
+    return f"{nodes}{progress.builds} build{'s' * (progress.builds != 1)}, {seconds:.1f} s ({progress.phase})"
+
+
+@contextmanager
+def _plain_lines() -> Iterator[Callable[[Progress], None]]:
+    shown = [Progress("", None, 0, 0)]
+
+    def listener(progress: Progress) -> None:
+        if progress.nodes != shown[0].nodes or progress.seconds - shown[0].seconds > 30:
+            shown[0] = progress
+            print(_describe(progress, progress.seconds), file=sys.stderr, flush=True)
+
+    yield listener
+
+
+@contextmanager
+def _live_line() -> Iterator[Callable[[Progress], None]]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    latest, start, spinner = [Progress("starting", None, 0, 0)], time.monotonic(), Spinner("dots")
+
+    def render() -> Spinner:
+        spinner.update(text=_describe(latest[0], time.monotonic() - start))
+        return spinner
+
+    with Live(get_renderable=render, console=Console(stderr=True), transient=True, refresh_per_second=8):
+        yield lambda progress: latest.__setitem__(0, progress)

@@ -1,0 +1,89 @@
+"""The main command."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtbisect import api
+from trtbisect.cli.progress import showing_progress
+from trtbisect.cli.summary import print_summary
+from trtbisect.flags import BUILD_FLAGS, parse_flags
+
+BUILD_FLAGS_HELP = "\b\nBuild flags, spelled as trtexec spells them:\n" + "\n".join(
+    f"  {name + ('=' + flag.value if flag.value else ''):44} {flag.help}" for name, flag in BUILD_FLAGS.items()
+)
+
+Python = Annotated[Path | None, typer.Option(metavar="PATH", help="The interpreter that has TensorRT.")]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="A build that takes longer is a hang.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of the summary.")]
+ModelAndFlags = Annotated[list[str] | None, typer.Argument(metavar="MODEL.onnx [BUILD FLAGS]", show_default=False)]
+
+
+def own_flags(context: typer.Context) -> list[str]:
+    return [flag for parameter in context.command.params for flag in parameter.opts if flag.startswith("--")]
+
+
+def reduce(
+    context: typer.Context,
+    arguments: ModelAndFlags = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="[default: trtbisect-out/MODEL]")
+    ] = None,
+    python: Python = None,
+    trtexec: Annotated[Path | None, typer.Option(metavar="PATH", help="Build with this trtexec binary.")] = None,
+    check: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Test with this command; {model} and {flags} are filled in.")
+    ] = None,
+    fail_regex: Annotated[
+        list[str] | None, typer.Option(metavar="REGEX", help="With --check: the output that marks the failure.")
+    ] = None,
+    fail_code: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="With --check: the exit code that marks the failure.")
+    ] = None,
+    timeout: Timeout = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Stop after this long, with the best so far.")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option(metavar="N", help="Builds at once. [default: by cores and GPUs]")] = None,
+    repeat: Annotated[int, typer.Option(metavar="N", help="For a rare failure: builds before a pass counts.")] = 1,
+    all_faults: Annotated[bool, typer.Option("--all", help="Go on to the model's other faults.")] = False,
+    no_workarounds: Annotated[
+        bool, typer.Option("--no-workarounds", help="Skip the settings matrix and the workarounds.")
+    ] = False,
+    anonymize: Annotated[
+        bool, typer.Option("--anonymize", help="Keep real names and weights out of the bundle.")
+    ] = False,
+    from_log: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="Start from a log's command line and blame.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the failure, reduce it, look for workarounds and write the bug report."""
+    parse_flags(arguments or [], also_known=own_flags(context))
+    with showing_progress() as listener:
+        result = api.reduce(
+            None,
+            arguments or [],
+            output=output,
+            python=python,
+            trtexec=trtexec,
+            check=check,
+            fail_regex=fail_regex or (),
+            fail_codes=fail_code or (),
+            timeout=timeout,
+            budget=budget,
+            jobs=jobs,
+            repeat=repeat,
+            all_faults=all_faults,
+            workarounds=not no_workarounds,
+            anonymize=anonymize,
+            from_log=from_log,
+            progress=listener,
+        )
+    if as_json:
+        print(json.dumps(result.report, indent=2))
+    else:
+        print_summary(result, check)
+    raise typer.Exit(result.exit_code)

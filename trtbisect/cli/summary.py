@@ -1,0 +1,139 @@
+"""The closing summary, made from report.json."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trtbisect.api import Result
+
+Json = dict[str, Any]
+Row = tuple[str, str]
+_MOST_NODES = 12
+_LABEL_WIDTH = 12
+
+
+def print_summary(result: Result, check: str | None) -> None:
+    report = result.report
+    headline = _headline(report)
+    rows = [(label, _printable(text)) for label, text in _rows(report, result.directory, check)]
+    if not sys.stdout.isatty():
+        print(headline)
+        for label, text in rows:
+            print(f"{label:{_LABEL_WIDTH}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH))
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    # Soft wrapping keeps commands in one piece for copying.
+    console = Console(soft_wrap=True)
+    console.print(Text(headline, "bold green" if report["status"] == "reduced" else "bold yellow"))
+    for label, text in rows:
+        console.print(Text.assemble((f"{label:{_LABEL_WIDTH}}", "cyan"), text.replace("\n", "\n" + " " * _LABEL_WIDTH)))
+
+
+def _printable(text: str) -> str:
+    """A name in a model must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def _headline(report: Json) -> str:
+    repro, stats = report["repro"], report["stats"]
+    effort = f"{stats['builds']} builds, {stats['seconds']:.1f} s"
+    if report["status"] == "environment":
+        return "The environment is at fault, not the model."
+    if report["status"] == "builds":
+        return "The model builds: nothing to reduce."
+    if not repro:
+        return f"Stopped before the model's first build ended ({effort})."
+    sizes = f"{report['model']['nodes']:,} nodes to {repro['nodes']:,}"
+    if report["status"] == "partial":
+        return f"Got from {sizes}, but without a result to rely on ({effort})."
+    proof = "minimal, and confirmed" if repro["minimal"] else "confirmed"
+    return f"Reduced {sizes}: {proof} in a fresh process ({effort})."
+
+
+def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
+    tensorrt = report["tensorrt"]
+    if tensorrt:
+        name = " ".join(filter(None, [tensorrt["product"], tensorrt["version"]]))
+        yield "Builder", check or f"{name}, for {tensorrt['target']}"
+        yield from (("Warning", warning) for warning in tensorrt["warnings"])
+    if report["precision"]:
+        yield "Precision", _precision(report["precision"])
+    if report["status"] == "environment":
+        yield "Fault", report["environment_fault"]
+    elif report["status"] == "builds":
+        yield "Settings", (shlex.join(report["flags"]) or "none") + "; trtexec's defaults for the rest"
+        yield "Try next", _WHEN_IT_BUILDS
+    elif report["repro"]:
+        yield from _fault_rows(report["failure"], report["repro"])
+        yield "Reproduce", _command(report["repro"], tensorrt, folder, check)
+        yield from _diagnosis_rows(report, folder)
+        for other in report["other_faults"]:
+            yield "", ""
+            yield from _fault_rows(other["failure"], other["repro"], "Also")
+            yield "Reproduce", _command(other["repro"], tensorrt, folder, check)
+        if (folder / "bundle.zip").exists():
+            yield "Report", f"{folder / 'report.html'}; send {folder / 'bundle.zip'}"
+    yield from (("Note", note) for note in report["notes"])
+
+
+_WHEN_IT_BUILDS = """Give the flags of the failing build: precision, --memPoolSize and the real --min/opt/maxShapes.
+Use the failing TensorRT (--python, --trtexec), or your own program as the test (--check).
+For a failure after the build add --run or --accuracy; for a rare one, --repeat N."""
+
+
+def _precision(precision: Json) -> str:
+    name = precision["name"]
+    if precision["method"] == "flag":
+        how = f"{name}, through the builder flag"
+    else:
+        how = f"{name}, by rewriting the model, as this TensorRT is strongly typed"
+    verdicts = {True: "; the failure needs it", False: "; the repro fails in fp32 too", None: ""}
+    return how + verdicts[precision["needed"]]
+
+
+def _fault_rows(failure: Json, repro: Json, label: str = "Cause") -> Iterator[Row]:
+    yield label, f"{failure['cause']}\n({failure['kind']}, in the {failure['stage']} stage)"
+    if failure["layer"]:
+        yield "Layer", failure["layer"]
+    if failure["first_fault_layer"]:
+        yield "First fault", failure["first_fault_layer"]
+    nodes = [f"{node['name'] or 'unnamed, writes ' + node['output']} ({node['op']})" for node in repro["node_list"]]
+    more = [f"and {repro['nodes'] - _MOST_NODES:,} more"] if len(nodes) > _MOST_NODES else []
+    yield "Nodes", "\n".join(nodes[:_MOST_NODES] + more)
+    yield "Settings", shlex.join(repro["flags"]) or "it needs no flags"
+    if repro["failed"] < repro["attempts"]:
+        yield "Flaky", f"failed in {repro['failed']} of {repro['attempts']} builds"
+    if repro["weak_identity"]:
+        yield "Caution", "This failure prints no cause, so another that ends the same way would look like it."
+
+
+def _command(repro: Json, tensorrt: Json, folder: Path, check: str | None) -> str:
+    model = folder / repro["model"]
+    if check:
+        return check.replace("{model}", shlex.quote(str(model))).replace("{flags}", shlex.join(repro["flags"]))
+    if tensorrt["python"]:
+        return shlex.join([*tensorrt["command"], str(model.with_suffix(".py"))])
+    return shlex.join([*tensorrt["command"], f"--onnx={model}", *repro["flags"]])
+
+
+def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
+    if report["needs"]:
+        yield "Needs", "\n".join(report["needs"])
+    for limit in report["thresholds"]:
+        subject = "your model" if limit["on"] == "model" else "the repro"
+        yield "Threshold", f"{limit['quantity']}: {subject} builds at {limit['builds_at']}, not at {limit['fails_at']}"
+    for workaround in report["workarounds"]:
+        model = folder / workaround["model"] if workaround["model"] else report["model"]["path"]
+        command = shlex.join(["trtexec", f"--onnx={model}", *workaround["flags"]])
+        yield "Workaround", f"{workaround['description']} Your full model builds with it:\n{command}"
+    if report["matrix"] and not report["workarounds"]:
+        tried = [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]
+        yield "Workaround", "\n".join([f"None found among {len(report['matrix'])} variations of the settings.", *tried])
+    if not report["workarounds"]:
+        yield "Next", report["next_step"]

@@ -1,0 +1,53 @@
+"""Telling the machine's faults from the model's, during a reduction."""
+
+from __future__ import annotations
+
+import itertools
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.bisect.lab import Lab
+from trtbisect.builders.base import Goal
+from trtbisect.diagnose.canary import failing_canary, start_canaries
+from trtbisect.errors import EnvironmentFault
+from trtbisect.failure.advice import next_step
+from trtbisect.failure.model import Failure
+
+_JOBS_TO_SPARE = 4
+
+
+class MachineCheck:
+    """Each check raises EnvironmentFault when the machine is at fault."""
+
+    def __init__(self, lab: Lab, model: Candidate) -> None:
+        self._lab, self._model = lab, model
+        self._controls = itertools.count()
+
+    def start_if_idle(self) -> None:
+        """With jobs to spare, the canaries build beside everything else and are awaited last."""
+        if self._lab.jobs >= _JOBS_TO_SPARE:
+            list(start_canaries(self._lab, self._model))
+
+    def use_idle_time(self) -> None:
+        for pending in start_canaries(self._lab, self._model):
+            self._lab.result(pending)
+
+    def suspect(self, failure: Failure) -> None:
+        """Looks at the full model's failure before any time goes into reducing it."""
+        if failure.kind == "environment":
+            raise EnvironmentFault(f"{failure.cause}\n{next_step(failure)}")
+        if self._lab.jobs < _JOBS_TO_SPARE:
+            self.require_healthy(failure)
+
+    def control(self, failure: Failure) -> None:
+        """An unstable card makes any candidate fail with a CUDA fault, so each such step needs builds that pass."""
+        if failure.kind == "cuda-fault":
+            self._require_canaries(None, f"control {next(self._controls)}")
+
+    def require_healthy(self, failure: Failure) -> None:
+        self._require_canaries("parse" if failure.stage == "parse" else None, "canary")
+
+    def _require_canaries(self, goal: Goal | None, attempt: str) -> None:
+        if found := failing_canary(self._lab, self._model, goal, attempt):
+            name, failure = found
+            fix = next_step(failure) if failure.kind == "environment" else "Run `trtbisect doctor --stress`."
+            raise EnvironmentFault(f"Even a tiny {name} model fails here: {failure.cause}\n{fix}")

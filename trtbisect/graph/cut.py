@@ -1,0 +1,210 @@
+"""Cutting a set of nodes out of a graph as a model of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+import onnx_graphsurgeon as gs
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+
+from trtbisect.graph.facts import INTEGERS, MAX, MIN, OPT, Fact
+from trtbisect.graph.index import Graph
+from trtbisect.graph.profile import declared_dims
+from trtbisect.graph.protos import all_graphs, called_functions, copied, is_op, remove_where, rename_reads
+from trtbisect.settings import ShapeRange
+
+
+def cut(
+    graph: Graph,
+    keep: Iterable[int],
+    *,
+    rewire: Mapping[str, str] | None = None,
+    expose: Collection[str] = (),
+    hide: Collection[str] = (),
+    freeze: bool = True,
+    idle: bool = True,
+) -> Graph | None:
+    """The kept nodes as a model, or None if that leaves no output.
+
+    A tensor that loses its producer becomes an input, or with `freeze` a constant if its value is known. One that
+    loses its last consumer becomes an output. `rewire` feeds a tensor's consumers another. `expose` adds outputs;
+    `hide` removes them, with the nodes that only they need. `idle` keeps inputs and weights that nothing used.
+    """
+    rewire = rewire or {}
+    wired, tensors = _wire(graph, _with_containers(graph, keep, rewire), rewire)
+    exposed = {*expose, *(rewire[name] for name in graph.outputs if name in rewire)}
+    outputs = [name for name in graph.outputs if (name in tensors and tensors[name].inputs)]
+    outputs += [
+        name
+        for name, tensor in tensors.items()
+        if tensor.inputs and name not in graph.outputs and (name in exposed or _lost_its_use(graph, tensor))
+    ]
+    outputs = [name for name in outputs if name not in hide and (name in graph.outputs or graph.facts[name].elem_type)]
+    if hide:
+        wired.outputs = [tensors[name] for name in outputs]
+        wired.cleanup()
+    elif not outputs and wired.nodes:
+        outputs = [tensor.name for tensor in wired.nodes[-1].outputs[:1] if graph.facts[tensor.name].elem_type]
+    if not outputs:
+        return None
+    needed = dict.fromkeys(tensor.name for node in wired.nodes for tensor in node.inputs if not tensor.inputs)
+    if idle:
+        sources = [*graph.inputs, *graph.initializers]
+        needed.update(dict.fromkeys(name for name in sources if name not in graph.consumers))
+        passed_through = [name for name in graph.outputs if name not in graph.producer and name not in hide]
+        needed.update(dict.fromkeys(passed_through))
+        outputs += passed_through
+    return _export(graph, [node.attrs["index"] for node in wired.nodes], list(needed), outputs, rewire, freeze)
+
+
+def without_idle(graph: Graph, names: Collection[str]) -> Graph:
+    """Drops inputs and weights that no node uses."""
+    model = copied(graph.model)
+    remove_where(model.graph.input, lambda value: value.name in names)
+    remove_where(model.graph.initializer, lambda tensor: tensor.name in names)
+    remove_where(model.graph.output, lambda value: value.name in names)
+    return graph.derive(model)
+
+
+def rechecked(graph: Graph, edited: Graph) -> Graph | None:
+    """An edit of `graph` that may have changed shapes, with its types declared anew. None if it broke the model."""
+    model = copied(edited.model)
+    plugin_outputs = {name for node in edited.nodes if edited.schema(node) is None for name in node.output}
+    for scope in all_graphs(model.graph):
+        stated = [copied(value) for value in scope.value_info if value.name in plugin_outputs]
+        del scope.value_info[:]
+        scope.value_info.extend(stated)
+        for value in scope.output:
+            if value.name not in plugin_outputs and value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    result = edited.derive(model)
+    if result.faults > graph.faults:
+        return None
+    for scope in all_graphs(model.graph):
+        for value in scope.output if scope is model.graph else (*scope.input, *scope.output):
+            if (fact := result.facts.get(value.name)) and fact.elem_type:
+                value.CopyFrom(describe(value.name, fact))
+    return cut(result, range(len(result.nodes)))
+
+
+def describe(name: str, fact: Fact) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, fact.elem_type, fact.dims)
+
+
+def supply(graph: Graph, name: str, target: GraphProto, freeze: bool) -> ShapeRange | None:
+    """Adds a tensor that has lost its producer to `target`, as a constant or an input. Returns the range it needs."""
+    fact = graph.facts[name]
+    source = graph.nodes[graph.producer[name]] if name in graph.producer else None
+    if freeze and source and is_op(source, "Constant") and source.attribute[0].name == "value":
+        target.initializer.append(source.attribute[0].t)
+        target.initializer[-1].name = name
+        return None
+    if freeze and fact.has_value:
+        target.initializer.append(numpy_helper.from_array(fact.array(), name))
+        return None
+    target.input.append(helper.make_tensor_value_info(name, fact.elem_type, _symbolic_dims(graph, name, fact)))
+    if None in fact.dims:
+        return _range(name, [point.dims for point in fact.points])
+    if fact.has_value and fact.elem_type in INTEGERS and len(fact.dims) <= 1 and name in graph.shape_tensors:
+        return _range(name, [tuple(fact.array(point).reshape(-1).tolist()) for point in (MIN, OPT, MAX)])
+    return None
+
+
+def _range(name: str, points: list[tuple[int, ...]]) -> ShapeRange:
+    # A size such as 100 - n is largest at the profile's minimum.
+    per_axis = list(zip(points[MIN], points[OPT], points[MAX], strict=True))
+    return ShapeRange(name, tuple(map(min, per_axis)), points[OPT], tuple(map(max, per_axis)))
+
+
+def _symbolic_dims(graph: Graph, name: str, fact: Fact) -> list[int | str]:
+    """TensorRT takes dimensions of one name to be equal, so an input's name is reused only if no other fits."""
+    dims: list[int | str] = []
+    for axis, (dim, sizes) in enumerate(zip(fact.dims, fact.sizes, strict=True)):
+        if dim is not None:
+            dims.append(dim)
+            continue
+        symbols = {
+            declared.dim_param
+            for source in graph.shapes
+            for declared, other in zip(
+                graph.inputs[source].type.tensor_type.shape.dim, graph.facts[source].sizes, strict=True
+            )
+            if other == sizes
+        }
+        dims.append((symbols.pop() if len(symbols) == 1 else "") or f"{name}_dim{axis}")
+    return dims
+
+
+def _with_containers(graph: Graph, keep: Iterable[int], rewire: Mapping[str, str]) -> list[int]:
+    """TensorRT takes no sequence or optional as an input, so their producers come along."""
+    kept = set(keep)
+    waiting = list(kept)
+    while waiting:
+        for name in graph.reads[waiting.pop()]:
+            source = graph.producer.get(name := rewire.get(name, name))
+            if source is not None and source not in kept and not graph.facts[name].elem_type:
+                kept.add(source)
+                waiting.append(source)
+    return sorted(kept)
+
+
+def _wire(graph: Graph, keep: list[int], rewire: Mapping[str, str]) -> tuple[gs.Graph, dict[str, gs.Variable]]:
+    """The kept nodes' connections alone, with the names that a body captures as inputs of its node."""
+    tensors: dict[str, gs.Variable] = {}
+
+    def variables(names: Iterable[str]) -> list[gs.Variable]:
+        return [tensors.get(name) or tensors.setdefault(name, gs.Variable(name)) for name in names if name]
+
+    nodes = [
+        gs.Node(
+            graph.nodes[index].op_type,
+            attrs={"index": index},
+            inputs=variables(dict.fromkeys(rewire.get(name, name) for name in graph.reads[index])),
+            outputs=variables(graph.nodes[index].output),
+        )
+        for index in keep
+    ]
+    return gs.Graph(nodes), tensors
+
+
+def _lost_its_use(graph: Graph, tensor: gs.Variable) -> bool:
+    """A consumer that only takes the shape does not keep a tensor's values alive."""
+    before = [graph.nodes[index].op_type for index in graph.consumers.get(tensor.name, ())]
+    after = [node.op for node in tensor.outputs]
+    if not after:
+        return bool(before)
+    return set(after) <= {"Shape", "Size"} and not set(before) <= {"Shape", "Size"}
+
+
+def _export(
+    graph: Graph, keep: list[int], needed: list[str], outputs: list[str], rewire: Mapping[str, str], freeze: bool
+) -> Graph:
+    """Copies the original protobufs: graphsurgeon's exporter rejects empty lists and drops metadata."""
+    source = graph.model
+    model = ModelProto(ir_version=source.ir_version, opset_import=source.opset_import)
+    target = model.graph
+    target.name = source.graph.name or "graph"
+    target.node.extend(graph.nodes[index] for index in keep)
+    if rewire:
+        for node in target.node:
+            rename_reads(node, rewire)
+    model.functions.extend(called_functions(source, target.node))
+    wanted = set(needed)
+    target.input.extend(value for value in source.graph.input if value.name in wanted)
+    target.initializer.extend(graph.initializers[name] for name in needed if name in graph.initializers)
+    target.sparse_initializer.extend(s for s in source.graph.sparse_initializer if s.values.name in wanted)
+    own_weights = len(target.initializer)
+    ranges = [supply(graph, name, target, freeze) for name in needed if name in graph.producer]
+    if len(target.initializer) > own_weights:
+        model.ir_version = max(model.ir_version, 4)  # Before 4 every initializer had to be an input too.
+    target.output.extend(graph.outputs.get(name) or _output(graph, name) for name in outputs)
+    inner = {name for node in target.node for name in node.output}.difference(outputs)
+    target.value_info.extend(graph.declared[name] for name in sorted(inner & graph.declared.keys()))
+    return graph.derive(model, filter(None, ranges))
+
+
+def _output(graph: Graph, name: str) -> ValueInfoProto:
+    fact, stated = graph.facts[name], graph.declared.get(name)
+    if fact.guessed and stated and stated.type.tensor_type.elem_type and declared_dims(stated):
+        return stated
+    return describe(name, fact)

@@ -1,0 +1,124 @@
+"""A model, indexed once and never changed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+import onnx
+from onnx import ModelProto, NodeProto
+
+from trtbisect.graph.facts import Fact
+from trtbisect.graph.inference import Inference, Memo
+from trtbisect.graph.protos import all_nodes, count_nodes, is_op, names_read, node_key
+from trtbisect.graph.weights import WeightStore
+from trtbisect.settings import ShapeRange
+
+# The inputs whose values decide an output's shape, which TensorRT must know before it runs.
+_SHAPE_OPERANDS = {
+    "AffineGrid": (1,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "OneHot": (1,),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "Split": (1,),
+    "Squeeze": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+    "Unsqueeze": (1,),
+    "Upsample": (1,),
+}
+
+
+class Graph:
+    """Node numbers are positions in the main graph, which is in topological order."""
+
+    def __init__(
+        self, model: ModelProto, shapes: Iterable[ShapeRange], store: WeightStore, memo: Memo | None = None
+    ) -> None:
+        self.model, self.store = model, store
+        self.nodes = list(model.graph.node)
+        self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.inputs = {value.name: value for value in model.graph.input if value.name not in self.initializers}
+        self.outputs = {value.name: value for value in model.graph.output}
+        ranges = {shape.name: shape for shape in shapes}
+        self.shapes = {name: ranges[name] for name in self.inputs if name in ranges}
+        self._memo: Memo = {} if memo is None else memo
+
+    def derive(self, model: ModelProto, shapes: Iterable[ShapeRange] = ()) -> Graph:
+        """An edited copy. `shapes` add to or replace this graph's ranges."""
+        return Graph(model, [*self.shapes.values(), *shapes], self.store, self._memo)
+
+    def with_shapes(self, model: ModelProto, shapes: Iterable[ShapeRange]) -> Graph:
+        """An edited copy that has these ranges alone."""
+        return Graph(model, shapes, self.store, self._memo)
+
+    @cached_property
+    def node_count(self) -> int:
+        return count_nodes(self.model)
+
+    @cached_property
+    def reads(self) -> list[list[str]]:
+        return [names_read(node) for node in self.nodes]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [node_key(node) for node in self.nodes]
+
+    @cached_property
+    def producer(self) -> dict[str, int]:
+        return {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[int]]:
+        consumers = defaultdict(list)
+        for index, names in enumerate(self.reads):
+            for name in dict.fromkeys(names):
+                consumers[name].append(index)
+        return dict(consumers)
+
+    @cached_property
+    def _inference(self) -> Inference:
+        return Inference(self.model, self.shapes, self._memo)
+
+    @property
+    def facts(self) -> dict[str, Fact]:
+        """By tensor name, inside bodies too."""
+        return self._inference.facts
+
+    @property
+    def faults(self) -> int:
+        """How many nodes ONNX finds wrong. An edit must not add to them."""
+        return self._inference.faults
+
+    @cached_property
+    def declared(self) -> dict[str, onnx.ValueInfoProto]:
+        return {value.name: value for value in self.model.graph.value_info}
+
+    @cached_property
+    def shape_tensors(self) -> set[str]:
+        """The tensors whose values flow into a shape."""
+        found: set[str] = set()
+        for node in reversed(list(all_nodes(self.nodes))):
+            operands = _SHAPE_OPERANDS.get(node.op_type, ()) if not node.domain else ()
+            found.update(node.input[slot] for slot in operands if slot < len(node.input))
+            small = all(len(self.facts[name].sizes) <= 2 for name in node.input if name in self.facts)
+            if small and not is_op(node, "Shape", "Size") and not found.isdisjoint(node.output):
+                found.update(node.input)
+        return found - {""}
+
+    def schema(self, node: NodeProto) -> onnx.defs.OpSchema | None:
+        """None for a plugin or a local function."""
+        domain = node.domain if node.domain != "ai.onnx" else ""
+        versions = [entry.version for entry in self.model.opset_import if entry.domain in (domain, domain or "ai.onnx")]
+        try:
+            return onnx.defs.get_schema(node.op_type, max(versions, default=1), domain)
+        except onnx.defs.SchemaError:
+            return None

@@ -1,0 +1,244 @@
+"""Types, shapes and small values of every tensor, at each point of the profile.
+
+ONNX's own inference loses track at the first computed Reshape target. Here it runs one node at a time on
+concrete sizes, with shape arithmetic evaluated in between. Repeated structure is worked out once.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from trtbisect.graph.facts import (
+    GUESSED_SIZES,
+    MAX,
+    PROBE,
+    Fact,
+    Point,
+    input_fact,
+    is_tracked,
+    static_fact,
+    stored_fact,
+)
+from trtbisect.graph.profile import declared_dims
+from trtbisect.graph.protos import bodies, called_functions, copied, is_op
+from trtbisect.settings import ShapeRange
+
+_RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_UNKNOWN = static_fact(TensorProto.FLOAT, (1,))._replace(guessed=True)
+
+
+class _Result(NamedTuple):
+    """One output at one point. An elem_type of None is unknown, as are dims of None and each None in dims."""
+
+    elem_type: int | None
+    dims: tuple[int | None, ...] | None = None
+    value: bytes | None = None
+
+
+_Inputs = tuple[tuple[int, Point] | None, ...]
+Memo = dict[object, "list[_Result] | None"]
+
+
+def node_signature(node: NodeProto) -> tuple[object, ...]:
+    """Equal for nodes that do the same thing to their inputs."""
+    attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+    return node.domain, node.op_type, node.overload, attributes, tuple(map(bool, node.output))
+
+
+class Inference:
+    """Works out `facts` for one model. `memo` may be shared by models with the same opsets and functions."""
+
+    def __init__(self, model: ModelProto, shapes: Mapping[str, ShapeRange], memo: Memo) -> None:
+        self._model, self._memo = model, memo
+        self._whole: dict[object, tuple[list[list[_Result]], bool]] = {}
+        self.facts = {value.name: input_fact(value, shapes.get(value.name)) for value in model.graph.input}
+        self.faults = 0
+        """How many nodes ONNX finds wrong."""
+        self._walk(model.graph)
+
+    def _walk(self, graph: GraphProto) -> None:
+        self.facts.update((tensor.name, stored_fact(tensor)) for tensor in graph.initializer)
+        for sparse in graph.sparse_initializer:
+            self.facts[sparse.values.name] = static_fact(sparse.values.data_type, tuple(sparse.dims))
+        declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+        for node in graph.node:
+            inputs = [self.facts.get(name, _UNKNOWN) if name else None for name in node.input]
+            if is_op(node, "Constant") and node.attribute and node.attribute[0].name == "value":
+                outputs = [stored_fact(node.attribute[0].t)]
+            elif is_op(node, "If", "Loop", "Scan") and bodies(node):
+                outputs = self._control_flow(node, inputs)
+            else:
+                outputs = self._plain(node, inputs, declared)
+            self.facts.update(zip(node.output, outputs + [_UNKNOWN] * len(node.output), strict=False))
+
+    def _control_flow(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
+        given = [(fact or _UNKNOWN).without_value() for fact in inputs]
+        settings = {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.HasField("g")}
+        states, lengths = len(given), GUESSED_SIZES
+        if node.op_type == "Loop":
+            states, trips = len(given) - 2, inputs[0] if inputs else None
+            given[:2] = [static_fact(TensorProto.INT64, ()), static_fact(TensorProto.BOOL, ())]
+            if trips and trips.is_constant and trips.array().size == 1:
+                lengths = (int(trips.array().item()),) * 4
+        elif node.op_type == "Scan":
+            states = len(given) - settings.get("num_scan_inputs", 0)
+            axes = settings.get("scan_input_axes", [0] * len(given))
+            for index, axis in zip(range(max(states, 0), len(given)), axes, strict=False):
+                sizes = given[index].sizes
+                lengths = sizes.pop(axis) if -len(sizes) <= axis < len(sizes) else lengths  # type: ignore[assignment]
+                given[index] = _with_sizes(given[index], sizes)
+        for body in bodies(node):
+            self.facts.update(zip((value.name for value in body.input), given, strict=False))
+            self._walk(body)
+        results = [self.facts.get(value.name, _UNKNOWN).without_value() for value in bodies(node)[0].output]
+        if node.op_type == "If":
+            return results
+        results = results[1:] if node.op_type == "Loop" else results
+        axes = settings.get("scan_output_axes", [0] * len(results))
+        for index, axis in zip(range(max(states, 0), len(results)), axes, strict=False):
+            sizes = results[index].sizes
+            sizes.insert(axis % (len(sizes) + 1), lengths)
+            results[index] = _with_sizes(results[index], sizes)
+        return results
+
+    def _plain(self, node: NodeProto, inputs: list[Fact | None], declared: Mapping[str, ValueInfoProto]) -> list[Fact]:
+        signature = node_signature(node)
+        key = (signature, tuple(inputs))
+        if key not in self._whole:
+            self._whole[key] = self._at_each_point(node, signature, inputs)
+        per_output, faulty = self._whole[key]
+        guessed = any(fact.guessed for fact in inputs if fact)
+        self.faults += faulty and not guessed
+        like = next(filter(None, inputs), _UNKNOWN)
+        return [
+            _settle(results, declared.get(name), like, guessed)
+            for name, results in zip(node.output, per_output, strict=True)
+        ]
+
+    def _at_each_point(
+        self, node: NodeProto, signature: object, inputs: list[Fact | None]
+    ) -> tuple[list[list[_Result]], bool]:
+        found = []
+        for point in range(4):
+            at_point = tuple((fact.elem_type, fact.points[point]) if fact else None for fact in inputs)
+            if (signature, at_point) not in self._memo:
+                self._memo[signature, at_point] = self._infer(node, at_point)
+            found.append(self._memo[signature, at_point])
+        fallback = found[MAX] or next(filter(None, found), [_Result(None)] * len(node.output))
+        per_output = [list(results) for results in zip(*(results or fallback for results in found), strict=True)]
+        return per_output, None in found[:PROBE]
+
+    def _infer(self, original: NodeProto, inputs: _Inputs) -> list[_Result] | None:
+        """None when the node is wrong for these inputs."""
+        if any(given and given[0] == TensorProto.UNDEFINED for given in inputs) or bodies(original):
+            return [_Result(None)] * len(original.output)
+        node = copied(original)
+        node.input[:] = [f"in{index}" if given else "" for index, given in enumerate(inputs)]
+        node.output[:] = [name and f"out{index}" for index, name in enumerate(node.output)]
+        model = ModelProto(ir_version=max(self._model.ir_version, 4), opset_import=self._model.opset_import)
+        model.functions.extend(called_functions(self._model, [node]))
+        model.graph.node.append(node)
+        arrays = {}
+        for name, given in zip(node.input, inputs, strict=True):
+            if given and given[1].value is not None:
+                arrays[name] = static_fact(given[0], *given[1]).array()
+                model.graph.initializer.append(numpy_helper.from_array(arrays[name], name))
+            elif given:
+                model.graph.input.append(helper.make_tensor_value_info(name, given[0], given[1].dims))
+        try:
+            inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph.value_info
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+            return None
+        results = [
+            next((_read(value) for value in inferred if value.name == name), _Result(None)) for name in node.output
+        ]
+        if not _is_possible(node, inputs, results):
+            return None
+        if is_op(node, "Shape", "Size") and inputs and inputs[0]:
+            dims = inputs[0][1].dims
+            span = {attribute.name: attribute.i for attribute in node.attribute}
+            value = math.prod(dims) if node.op_type == "Size" else dims[span.get("start") : span.get("end")]
+            return [results[0]._replace(value=np.array(value, np.int64).tobytes())]
+        if not model.graph.input and not node.op_type.startswith(_RANDOM_OPS) and all(map(_is_small, results)):
+            return self._evaluate(node, arrays, results)
+        return results
+
+    def _evaluate(self, node: NodeProto, arrays: Mapping[str, object], results: list[_Result]) -> list[_Result]:
+        from onnx.reference import ReferenceEvaluator
+
+        opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in self._model.opset_import}
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                values = ReferenceEvaluator(node, opsets=opsets).run(None, dict(arrays))
+                return [
+                    result._replace(value=np.asarray(value, _dtype(result)).reshape(_known(result)).tobytes())
+                    for result, value in zip(results, values, strict=True)
+                ]
+        except Exception:  # The reference raises anything for an operator it lacks; the values just stay unknown.
+            return results
+
+
+def _read(value: ValueInfoProto) -> _Result:
+    if not value.type.HasField("tensor_type"):
+        return _Result(TensorProto.UNDEFINED, ()) if value.type.WhichOneof("value") else _Result(None)
+    tensor = value.type.tensor_type
+    return _Result(tensor.elem_type or None, declared_dims(value) if tensor.HasField("shape") else None)
+
+
+def _known(result: _Result) -> tuple[int, ...]:
+    return tuple(dim or 0 for dim in result.dims or ())
+
+
+def _dtype(result: _Result) -> np.dtype[np.generic]:
+    return helper.tensor_dtype_to_np_dtype(result.elem_type or TensorProto.FLOAT)
+
+
+def _is_complete(result: _Result) -> bool:
+    return result.elem_type is not None and result.dims is not None and None not in result.dims
+
+
+def _is_small(result: _Result) -> bool:
+    return _is_complete(result) and is_tracked(result.elem_type or 0, _known(result))
+
+
+def _is_possible(node: NodeProto, inputs: _Inputs, results: list[_Result]) -> bool:
+    """ONNX lets a Reshape change the number of elements."""
+    if is_op(node, "Reshape") and inputs and inputs[0] and results and _is_complete(results[0]):
+        return math.prod(inputs[0][1].dims) == math.prod(_known(results[0]))
+    return True
+
+
+def _with_sizes(fact: Fact, sizes: Sequence[tuple[int, ...]]) -> Fact:
+    return fact._replace(points=tuple(Point(tuple(axis[point] for axis in sizes)) for point in range(4)))
+
+
+def _settle(results: list[_Result], declared: ValueInfoProto | None, like: Fact, guessed: bool) -> Fact:
+    """One output's fact. Gaps are filled from its declared type, then from the node's first input, `like`."""
+    ranks = {len(result.dims or ()) for result in results}
+    if all(map(_is_complete, results)) and len(ranks) == 1:
+        points = tuple(Point(result.dims, result.value) for result in results)  # type: ignore[arg-type]
+        return Fact(results[0].elem_type or 0, points, guessed)
+    stated, reference = _read(declared) if declared else _Result(None), results[MAX]
+    elem_type = reference.elem_type or stated.elem_type or like.elem_type or TensorProto.FLOAT
+    dims = next(dims for dims in (reference.dims, stated.dims, like.dims) if dims is not None)
+    stated_dims = stated.dims if stated.dims is not None and len(stated.dims) == len(dims) else dims
+    sizes = []
+    for axis, size in enumerate(stated_dims):
+        found = tuple(result.dims[axis] if result.dims and len(ranks) == 1 else None for result in results)
+        size = size if dims[axis] is None else dims[axis]
+        if None not in found:
+            sizes.append(tuple(number or 0 for number in found))
+        elif size is not None:
+            sizes.append((size,) * 4)
+        else:
+            follows_input = reference.dims is None and axis < len(like.dims) and like.dims[axis] is None
+            sizes.append(like.sizes[axis] if follows_input else GUESSED_SIZES)
+    return _with_sizes(Fact(elem_type, (), guessed=True), sizes)

@@ -1,0 +1,84 @@
+"""The optimization profile of a model's inputs."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx import GraphProto, TensorProto, ValueInfoProto
+
+from trtbisect.errors import InputError
+from trtbisect.settings import ShapeRange
+
+
+def declared_dims(value: ValueInfoProto) -> tuple[int | None, ...]:
+    """None where the dimension is dynamic."""
+    dims = value.type.tensor_type.shape.dim
+    return tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)
+
+
+def complete_shapes(graph: GraphProto, given: Sequence[ShapeRange]) -> tuple[tuple[ShapeRange, ...], list[str]]:
+    """A range for every dynamic input, with trtexec's 1 where none was given, and notes on what was assumed."""
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = {value.name: value for value in graph.input if value.name not in weights}
+    wanted = _match_names(given, list(inputs))
+    shapes, notes = [], []
+    for name, value in inputs.items():
+        dims, shape = declared_dims(value), wanted.get(name)
+        if shape is None and None in dims:
+            ones = tuple(1 if dim is None else dim for dim in dims)
+            shapes.append(ShapeRange(name, ones, ones, ones))
+            notes.append(f"No shape was given for the dynamic input {name!r}: using {_spell(ones)}, as trtexec does.")
+        elif shape is None:
+            continue
+        elif shape.min == shape.opt == shape.max == dims:
+            notes.append(f"The input {name!r} is static, so its shape flags have no bearing.")
+        elif _gives_values(value, shape) or _fits(dims, shape):
+            shapes.append(shape)
+        else:
+            given_dims = " to ".join(dict.fromkeys((_spell(shape.min), _spell(shape.max))))
+            raise InputError(
+                f"the shape {given_dims} does not fit the input {name!r}, which is {_spell(dims)}; "
+                "only its ? dimensions can vary"
+            )
+    return tuple(shapes), notes
+
+
+def _match_names(given: Sequence[ShapeRange], names: list[str]) -> dict[str, ShapeRange]:
+    wanted = {shape.name: shape for shape in given if shape.name in names}
+    for shape in given:
+        if shape.name in names:
+            continue
+        prefix, star, suffix = shape.name.partition("*")
+        matches = [name for name in names if star and name.startswith(prefix) and name.endswith(suffix)]
+        if not matches:
+            near = difflib.get_close_matches(shape.name, names, n=1)
+            fix = f"did you mean {near[0]!r}?" if near else "its inputs are " + ", ".join(map(repr, names[:8]))
+            raise InputError(f"the shape flags name {shape.name!r}, which is not an input of the model; {fix}")
+        for name in matches:
+            wanted.setdefault(name, replace(shape, name=name))
+    return wanted
+
+
+def _gives_values(value: ValueInfoProto, shape: ShapeRange) -> bool:
+    """Whether the numbers can only be the values of a shape tensor."""
+    dims = declared_dims(value)
+    return (
+        value.type.tensor_type.elem_type in (TensorProto.INT32, TensorProto.INT64)
+        and None not in dims
+        and len(dims) <= 1
+        and len(shape.opt) == math.prod(dim or 0 for dim in dims)
+    )
+
+
+def _fits(dims: tuple[int | None, ...], shape: ShapeRange) -> bool:
+    return all(
+        len(bound) == len(dims) and all(dim in (None, size) for dim, size in zip(dims, bound, strict=True))
+        for bound in (shape.min, shape.opt, shape.max)
+    )
+
+
+def _spell(dims: Sequence[int | None]) -> str:
+    return "x".join("?" if dim is None else str(dim) for dim in dims) or "a scalar"

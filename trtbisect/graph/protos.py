@@ -1,0 +1,160 @@
+"""Walking ONNX protobufs, control-flow bodies included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from google.protobuf.message import Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+Proto = TypeVar("Proto", bound=Message)
+
+
+def copied(proto: Proto) -> Proto:
+    twin = type(proto)()
+    twin.CopyFrom(proto)
+    return twin
+
+
+def remove_where(field: RepeatedCompositeFieldContainer[Proto], unwanted: Callable[[Proto], bool]) -> None:
+    for position in reversed([index for index, item in enumerate(field) if unwanted(item)]):
+        del field[position]
+
+
+def is_op(node: NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and node.domain in ("", "ai.onnx")
+
+
+def node_key(node: NodeProto) -> str:
+    """Its first output: unlike a node's name this is never missing or repeated, and it survives cuts."""
+    return next(filter(None, node.output), str(node.name))
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body.node)
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for body in bodies(node):
+            yield from all_graphs(body)
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every stored tensor: initializers and attribute values, in bodies and functions too."""
+    yield from model.graph.initializer
+    for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.TENSOR:
+                yield attribute.t
+            elif attribute.type == AttributeProto.GRAPH:
+                yield from attribute.g.initializer
+
+
+def all_names(graph: GraphProto) -> set[str]:
+    """The names of every node, tensor and symbolic dimension."""
+    names: set[str] = set()
+    for scope in all_graphs(graph):
+        names |= defined_names(scope)
+        names.update(node.name for node in scope.node)
+        names.update(dim.dim_param for value in scope.input for dim in value.type.tensor_type.shape.dim)
+    return names - {""}
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    return {
+        *(value.name for value in graph.input),
+        *(tensor.name for tensor in graph.initializer),
+        *(sparse.values.name for sparse in graph.sparse_initializer),
+        *(name for node in graph.node for name in node.output),
+    }
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """The node's inputs, then the names that its bodies capture from outside."""
+    names = list(filter(None, node.input))
+    for body in bodies(node):
+        local = defined_names(body)
+        used = [*(name for inner in body.node for name in names_read(inner)), *(value.name for value in body.output)]
+        names += [name for name in used if name not in local]
+    return names
+
+
+def rename_reads(node: NodeProto, renames: Mapping[str, str]) -> None:
+    node.input[:] = [renames.get(name, name) for name in node.input]
+    for body in bodies(node):
+        local = defined_names(body)
+        visible = {old: new for old, new in renames.items() if old not in local}
+        for inner in body.node:
+            rename_reads(inner, visible)
+
+
+def unused_name(wanted: str, taken: Container[str]) -> str:
+    name, number = wanted, 1
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    return name
+
+
+def called_functions(model: ModelProto, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
+    """The local functions that these nodes call, directly or not, in the model's order."""
+    if not model.functions:
+        return []
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    called, waiting = set(), list(all_nodes(nodes))
+    while waiting:
+        node = waiting.pop()
+        key = (node.domain, node.op_type, node.overload)
+        if key in functions and key not in called:
+            called.add(key)
+            waiting += all_nodes(functions[key].node)
+    return [function for key, function in functions.items() if key in called]
+
+
+def count_nodes(model: ModelProto) -> int:
+    """Nodes at any depth. A call to a local function counts itself and the function's nodes."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def expanded(nodes: Iterable[NodeProto]) -> int:
+        total = 0
+        for node in all_nodes(nodes):
+            key = (node.domain, node.op_type, node.overload)
+            if key in functions and key not in sizes:
+                sizes[key] = 0  # Ends a recursive function, which ONNX forbids.
+                sizes[key] = expanded(functions[key].node)
+            total += 1 + sizes.get(key, 0)
+        return total
+
+    return expanded(model.graph.node)
+
+
+def topological_order(nodes: list[NodeProto]) -> tuple[list[int], NodeProto | None]:
+    """The node indices with producers first, as close to the given order as can be, and a node on a cycle if any."""
+    producer = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    order: list[int] = []
+    finished: dict[int, bool] = {}
+    stack = [(index, False) for index in reversed(range(len(nodes)))]
+    while stack:
+        index, leaving = stack.pop()
+        if leaving:
+            finished[index] = True
+            order.append(index)
+        elif index not in finished:
+            finished[index] = False
+            stack.append((index, True))
+            stack += [(producer[name], False) for name in names_read(nodes[index]) if name in producer]
+        elif not finished[index]:
+            return order, nodes[index]
+    return order, None

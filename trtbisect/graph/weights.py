@@ -1,0 +1,191 @@
+"""One copy of the weights that every candidate refers to."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from trtbisect.errors import InputError
+from trtbisect.files import replacing, write_file
+from trtbisect.graph.protos import all_tensors, copied
+
+Array = NDArray[Any]
+
+INLINE_BYTES = 16 << 10
+"""Smaller tensors stay in the model: shape inference and the parser need some of their values."""
+PROTOBUF_BYTES = 1900 << 20
+_SHARED_FILE = "weights.bin"
+_ALIGNMENT = 64
+_CHUNK_BYTES = 16 << 20
+
+
+class WeightStore:
+    """The folder that candidates are written to. It holds one weights file and links to the model's own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.fingerprint = 0
+        """Changes when the weights that candidates refer to do."""
+        self._converted: dict[tuple[bytes, int], TensorProto] = {}
+        self._lock = threading.Lock()
+
+    def adopt(self, model: ModelProto, source: Path) -> None:
+        """Points the large tensors of a model read from `source` at this store."""
+        links: dict[str, str] = {}
+        for tensor in all_tensors(model):
+            if is_external(tensor):
+                self._link(tensor, source, links)
+            elif math.prod(tensor.dims) * 8 > INLINE_BYTES and len(data := tensor.raw_data) > INLINE_BYTES:
+                self.fingerprint = zlib.crc32(data, self.fingerprint)
+                self._append(tensor, data)
+
+    def array(self, tensor: TensorProto) -> Array:
+        if not is_external(tensor):
+            return numpy_helper.to_array(tensor)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        location, offset, length = _extent(tensor, self.folder)
+        if length == math.prod(tensor.dims) * dtype.itemsize:
+            return np.memmap(self.folder / location, dtype, "r", offset, tuple(tensor.dims))
+        packed = copied(tensor)
+        _embed(packed, self.folder)
+        return numpy_helper.to_array(packed)
+
+    def tensor(self, values: Array, name: str) -> TensorProto:
+        tensor = numpy_helper.from_array(values, name)
+        if values.nbytes > INLINE_BYTES:
+            # The checksum puts the content into every model that uses the tensor, and so into the journal's keys.
+            data = tensor.raw_data
+            self._append(tensor, data)
+            tensor.doc_string = f"crc32 {zlib.crc32(data):08x}"
+        return tensor
+
+    def converted(self, tensor: TensorProto, elem_type: int, name: str) -> TensorProto:
+        """The tensor in another floating-point type, stored once. Finite values stay finite."""
+        key = (tensor.SerializeToString(), elem_type)
+        if key not in self._converted:
+            values = self.array(tensor)
+            if elem_type == TensorProto.FLOAT16:
+                largest = float(np.finfo(np.float16).max)
+                values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
+            self._converted[key] = self.tensor(values.astype(helper.tensor_dtype_to_np_dtype(elem_type)), name)
+        result = copied(self._converted[key])
+        result.name = name
+        return result
+
+    def _append(self, tensor: TensorProto, data: bytes) -> None:
+        with self._lock, (self.folder / _SHARED_FILE).open("ab") as file:
+            offset = _align(file)
+            file.write(data)
+        _refer(tensor, _SHARED_FILE, offset, len(data))
+
+    def _link(self, tensor: TensorProto, source: Path, links: dict[str, str]) -> None:
+        check_external_data(tensor, source)
+        location, offset, length = _extent(tensor, source.parent)
+        if length <= INLINE_BYTES:
+            _embed(tensor, source.parent)
+            return
+        if location not in links:
+            path = (source.parent / location).resolve()
+            links[location] = f"external{len(links)}.bin"
+            (self.folder / links[location]).symlink_to(path)
+            status = path.stat()
+            self.fingerprint = zlib.crc32(f"{status.st_size} {status.st_mtime_ns}".encode(), self.fingerprint)
+        _refer(tensor, links[location], offset, length)
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def check_external_data(tensor: TensorProto, source: Path) -> None:
+    """Raises InputError unless the tensor's data lies whole in or under the folder of the model `source`."""
+    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    if not location or os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
+        raise InputError(
+            f"{source}: the data of {tensor.name!r} is at {location!r}, outside the model's folder; "
+            "save the model again with its data beside it"
+        )
+    path = source.parent / location
+    if not path.is_file():
+        raise InputError(f"{source}: its external data {location!r} is missing; copy that file next to the model")
+    try:
+        _, offset, length = _extent(tensor, source.parent)
+    except ValueError:
+        offset = length = -1
+    if min(offset, length) < 0 or offset + length > path.stat().st_size:
+        raise InputError(f"{path} is too short for the data of {tensor.name!r}; copy or download it again")
+
+
+def external_bytes(model: ModelProto, weights_dir: Path) -> int:
+    return sum(_extent(tensor, weights_dir)[2] for tensor in all_tensors(model) if is_external(tensor))
+
+
+def save_standalone(model: ModelProto, weights_dir: Path, target: Path, embed_bytes: int = PROTOBUF_BYTES) -> None:
+    """Writes the model with its own weights: inside it up to `embed_bytes`, else streamed to TARGET.data."""
+    model = copied(model)
+    external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
+    data_file = target.with_name(target.name + ".data")
+    if external_bytes(model, weights_dir) <= embed_bytes:
+        for tensor in external:
+            _embed(tensor, weights_dir)
+        write_file(target, model.SerializeToString())
+        data_file.unlink(missing_ok=True)
+        return
+    with replacing(data_file) as draft, draft.open("wb") as file:
+        for tensor in external:
+            offset = _align(file)
+            file.writelines(_chunks(tensor, weights_dir))
+            _refer(tensor, data_file.name, offset, file.tell() - offset)
+    write_file(target, model.SerializeToString())
+
+
+def save_linked(model: ModelProto, weights_dir: Path, target: Path) -> None:
+    """Writes the model without copying its weights, which must lie under the target's folder."""
+    model = copied(model)
+    for tensor in filter(is_external, all_tensors(model)):
+        location, offset, length = _extent(tensor, weights_dir)
+        _refer(tensor, str(weights_dir.relative_to(target.parent) / location), offset, length)
+    write_file(target, model.SerializeToString())
+
+
+def _extent(tensor: TensorProto, folder: Path) -> tuple[str, int, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = entries["location"], int(entries.get("offset", 0))
+    length = int(entries["length"]) if "length" in entries else (folder / location).stat().st_size - offset
+    return location, offset, length
+
+
+def _chunks(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
+    location, offset, length = _extent(tensor, folder)
+    with (folder / location).open("rb") as file:
+        file.seek(offset)
+        for start in range(0, length, _CHUNK_BYTES):
+            yield file.read(min(_CHUNK_BYTES, length - start))
+
+
+def _embed(tensor: TensorProto, folder: Path) -> None:
+    tensor.raw_data = b"".join(_chunks(tensor, folder))
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def _refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _align(file: BinaryIO) -> int:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    return file.tell()

@@ -1,0 +1,98 @@
+"""report.json."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from trtbisect.bisect.meter import Meter
+from trtbisect.failure.advice import next_step
+from trtbisect.report.findings import Diagnosis, Findings, Workaround
+
+if TYPE_CHECKING:
+    from trtbisect.strategies.isolate import Repro
+
+SCHEMA_VERSION = 1
+_MOST_LISTED_NODES = 200
+Json = dict[str, Any]
+
+
+def fault_folder(number: int) -> str:
+    """Where the files of the `number`th fault go; the first is the main one."""
+    return f"faults/{number}"
+
+
+def report_document(findings: Findings, meter: Meter) -> Json:
+    toolchain, failure, repro = findings.toolchain, findings.failure, findings.repro
+    diagnosis = findings.diagnosis or Diagnosis()
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "status": findings.status,
+        "model": {"path": str(findings.model), "nodes": findings.original and findings.original.graph.node_count},
+        "flags": findings.settings.flags(),
+        "tensorrt": toolchain and {**asdict(toolchain), "target": toolchain.target(findings.settings)},
+        "environment_fault": findings.environment_fault,
+        "precision": findings.precision and asdict(findings.precision),
+        "failure": failure and failure.to_json(),
+        "next_step": failure and next_step(failure),
+        "repro": repro and _repro(repro, "repro.onnx"),
+        "needs": diagnosis.needs,
+        "matrix": [
+            {"setting": row.setting, "value": row.value, "effect": row.effect, "detail": row.detail}
+            for row in diagnosis.matrix
+        ],
+        "thresholds": [asdict(threshold) for threshold in diagnosis.thresholds],
+        "workarounds": [_workaround(workaround) for workaround in diagnosis.workarounds],
+        "tried": [_workaround(workaround) for workaround in diagnosis.tried],
+        "other_faults": [
+            {"failure": other.failure.to_json(), "repro": _repro(other, f"{fault_folder(number)}/repro.onnx")}
+            for number, other in enumerate(findings.other_faults, 2)
+        ],
+        "notes": findings.notes,
+        "stats": _stats(meter),
+    }
+
+
+def _repro(repro: Repro, model: str) -> Json:
+    from trtbisect.graph.protos import all_nodes, node_key
+
+    nodes = list(all_nodes(repro.case.graph.nodes))[:_MOST_LISTED_NODES]
+    return {
+        "model": model,
+        "nodes": repro.case.graph.node_count,
+        "minimal": repro.minimal,
+        "flags": repro.case.settings.flags(),
+        "confirmed": repro.confirmed,
+        "failed": repro.failed,
+        "attempts": repro.attempts,
+        "weak_identity": repro.failure.weak,
+        "failure": repro.failure.to_json(),
+        "node_list": [{"name": node.name, "op": node.op_type, "output": node_key(node)} for node in nodes],
+    }
+
+
+def _workaround(workaround: Workaround) -> Json:
+    return {
+        "description": workaround.description,
+        "flags": list(workaround.flags),
+        "model": workaround.model,
+        "verified": workaround.verified,
+        "outcome": workaround.outcome,
+    }
+
+
+def _stats(meter: Meter) -> Json:
+    return {
+        "builds": meter.builds,
+        "reused_builds": meter.reused,
+        "seconds": round(meter.seconds, 3),
+        "strategies": {
+            name: {
+                "builds": cost.builds,
+                "seconds": round(cost.seconds, 3),
+                "build_seconds": round(cost.build_seconds, 3),
+            }
+            for name, cost in list(meter.costs.items())
+        },
+        "nodes_left": [[round(seconds, 3), nodes] for seconds, nodes in meter.history],
+    }

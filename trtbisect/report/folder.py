@@ -1,0 +1,73 @@
+"""The output folder: claiming it, and clearing what an earlier run left."""
+
+from __future__ import annotations
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtbisect.errors import InputError
+
+_RESULT_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", "issue.md", "report.html", "bundle.zip")
+_RESULT_FOLDERS = ("faults", "private/workarounds")
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @property
+    def private(self) -> Path:
+        return self.root / "private"
+
+    @property
+    def journal(self) -> Path:
+        return self.private / "journal.sqlite"
+
+    @property
+    def work(self) -> Path:
+        """Candidates and their shared weights, for as long as the run lasts."""
+        return self.private / "work"
+
+    def clear_results(self) -> None:
+        for name in _RESULT_FILES:
+            (self.root / name).unlink(missing_ok=True)
+        for name in _RESULT_FOLDERS:
+            shutil.rmtree(self.root / name, ignore_errors=True)
+
+
+@contextmanager
+def claimed(root: Path, model: Path) -> Iterator[Folder]:
+    """Holds the folder for one run. One that this run made, and that got no report, is removed again."""
+    folder = Folder(root.absolute())
+    lock_file = folder.private / "lock"
+    if model.resolve().is_relative_to(root.resolve()) and lock_file.exists():
+        raise InputError(f"{model} lies in the output folder and could be overwritten; choose another with -o")
+    try:
+        is_new = not lock_file.exists()
+        if is_new and root.exists() and (not root.is_dir() or any(root.iterdir())):
+            raise InputError(f"{root} holds other files; give -o a new or empty folder")
+        made = [path for path in (folder.root, *folder.root.parents) if not path.exists()]
+        folder.private.mkdir(parents=True, exist_ok=True)
+        lock = lock_file.open("a")
+    except OSError as error:
+        raise InputError(f"cannot write to {root}: {error.strerror}; choose another folder with -o") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another trtbisect is using {root}; wait for it, or choose another with -o") from None
+        try:
+            shutil.rmtree(folder.work, ignore_errors=True)
+            folder.work.mkdir()
+            yield folder
+        finally:
+            shutil.rmtree(folder.work, ignore_errors=True)
+            if is_new and not (folder.root / "report.json").exists():
+                shutil.rmtree(folder.private, ignore_errors=True)
+                with suppress(OSError):
+                    for path in made:
+                        path.rmdir()

@@ -1,0 +1,38 @@
+"""A repro on disk: the model, the script that builds it, and its log."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.builders.base import Toolchain
+from trtbisect.files import write_file
+from trtbisect.graph.weights import external_bytes, save_linked, save_standalone
+from trtbisect.report.script import repro_script
+from trtbisect.strategies.isolate import Repro
+
+_EMBED_BYTES = 256 << 20
+"""Above this the weights go to a file beside the model, so that they never have to be in memory."""
+_CHECKPOINT_BYTES = 32 << 20
+
+
+def save_model(case: Candidate, target: Path) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    save_standalone(case.graph.model, case.graph.store.folder, target, _EMBED_BYTES)
+    return target
+
+
+def save_checkpoint(case: Candidate, target: Path) -> None:
+    """A step on the way. While it has large weights it refers to the shared ones, which a kill leaves in place."""
+    graph = case.graph
+    if external_bytes(graph.model, graph.store.folder) <= _CHECKPOINT_BYTES:
+        save_model(case, target)
+    else:
+        save_linked(graph.model, graph.store.folder, target)
+
+
+def save_script(repro: Repro, toolchain: Toolchain, timeout: float | None, folder: Path) -> None:
+    summary = f"On {toolchain.name} this fails with:\n{repro.failure.cause}"
+    write_file(folder / "repro.py", repro_script(repro.case.settings, timeout, summary))
+    if repro.log:
+        write_file(folder / "build.log", repro.log)

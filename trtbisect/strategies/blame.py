@@ -1,0 +1,48 @@
+"""Starts from the nodes that the log points at. Blame only orders the search: it is often absent or wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnx import GraphProto
+
+from trtbisect.bisect.reduction import Reduction
+from trtbisect.failure.blame import Blame, NodeNames, blamed_nodes
+from trtbisect.failure.model import Failure
+from trtbisect.graph.cut import cut
+from trtbisect.graph.index import Graph
+from trtbisect.graph.locality import Locality
+from trtbisect.graph.protos import all_names, bodies
+
+
+def node_names(graph: GraphProto) -> list[NodeNames]:
+    return [
+        NodeNames(
+            node.name,
+            node.op_type,
+            tuple(node.input),
+            tuple(node.output),
+            tuple(name for body in bodies(node) for name in sorted(all_names(body))),
+        )
+        for node in graph.node
+    ]
+
+
+def blame_in(graph: Graph, failure: Failure | None) -> Blame:
+    return blamed_nodes(failure, node_names(graph.model.graph)) if failure else Blame((), (), ())
+
+
+def keep_named(reduction: Reduction) -> None:
+    """The nodes that the error names, alone and then with four times as many around them."""
+    graph = reduction.graph
+    if named := blame_in(graph, reduction.failure).named:
+        reduction.first(grown(graph, named))
+
+
+def grown(graph: Graph, seeds: tuple[int, ...]) -> Iterator[Graph | None]:
+    yield cut(graph, seeds[:1], idle=False)
+    yield cut(graph, seeds, idle=False)
+    locality, size = Locality(graph), len(seeds)
+    while size <= max(len(seeds), len(graph.nodes) // 8):
+        yield cut(graph, locality.supported(locality.around(seeds, size)), idle=False)
+        size *= 4

@@ -1,0 +1,48 @@
+"""The order in which to delete things: in chunks of halving size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from trtbisect.bisect.reduction import Proposal, Reduction
+
+
+def delete_in_chunks(
+    reduction: Reduction,
+    present: Callable[[], list[str]],
+    without: Callable[[set[str]], Iterable[Proposal]],
+    *,
+    must_run: bool = False,
+) -> None:
+    """`present` lists the keys of what the best case still has; `without` proposes the best case minus some."""
+    size = len(present())
+    while size:
+        keys = present()
+        size = max(1, (min(size, len(keys)) + 1) // 2)
+        delete_each(reduction, [keys[at : at + size] for at in range(0, len(keys), size)], present, without, must_run)
+        if size == 1:
+            return
+
+
+def delete_each(
+    reduction: Reduction,
+    chunks: list[list[str]],
+    present: Callable[[], list[str]],
+    without: Callable[[set[str]], Iterable[Proposal]],
+    must_run: bool = False,
+) -> None:
+    """Tries every chunk once, going on from where a deletion worked."""
+    while chunks:
+        left, owners = set(present()), list[int]()
+        winner = reduction.first(_proposals(chunks, left, without, owners), must_run=must_run)
+        chunks = [] if winner is None else chunks[owners[winner] + 1 :]
+
+
+def _proposals(
+    chunks: list[list[str]], left: set[str], without: Callable[[set[str]], Iterable[Proposal]], owners: list[int]
+) -> Iterator[Proposal]:
+    """Notes in `owners` which chunk each proposal came from."""
+    for number, chunk in enumerate(chunks):
+        for proposal in without(keys) if (keys := left.intersection(chunk)) else ():
+            owners.append(number)
+            yield proposal

@@ -1,0 +1,50 @@
+"""Opens and reduces If, Loop and Scan bodies, and inlines local functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trtbisect.bisect.reduction import Proposal, Reduction
+from trtbisect.graph import bodies as edits
+from trtbisect.graph.protos import all_graphs, bodies, node_key
+from trtbisect.strategies.chunks import delete_in_chunks
+
+
+def inline_functions(reduction: Reduction) -> None:
+    if reduction.graph.model.functions:
+        reduction.attempt(edits.inline_functions(reduction.graph))
+
+
+def open_bodies(reduction: Reduction) -> None:
+    def proposals() -> Iterator[Proposal]:
+        graph = reduction.graph
+        for place, node in edits.control_flow_nodes(graph):
+            yield from (edits.open_body(graph, place, which) for which in range(len(bodies(node))))
+
+    while reduction.first(proposals()) is not None:
+        pass
+
+
+def reduce_bodies(reduction: Reduction) -> None:
+    def results() -> Iterator[Proposal]:
+        graph = reduction.graph
+        for place, node in edits.control_flow_nodes(graph):
+            yield from (edits.drop_result(graph, place, position) for position in range(len(node.output)))
+
+    while reduction.first(results()) is not None:
+        pass
+    # Outer bodies come first, and deleting from one renumbers only the graphs after it.
+    number = 1
+    while number < sum(1 for _ in all_graphs(reduction.graph.model.graph)):
+        _reduce_body(reduction, number)
+        number += 1
+
+
+def _reduce_body(reduction: Reduction, number: int) -> None:
+    def present() -> list[str]:
+        return [node_key(node) for node in list(all_graphs(reduction.graph.model.graph))[number].node]
+
+    def without(keys: set[str]) -> Iterator[Proposal]:
+        return (edits.delete_inner(reduction.graph, number, keys, bridge) for bridge in (False, True))
+
+    delete_in_chunks(reduction, present, without)

@@ -1,0 +1,30 @@
+"""Pins dynamic dimensions, and makes dimensions and weights as small as the failure allows."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from trtbisect.bisect.reduction import Reduction
+from trtbisect.graph.resize import dynamic_axes, pin, shrink, sizes_in_use
+
+
+def pin_all(reduction: Reduction) -> None:
+    """Static shapes turn all shape arithmetic into constants, which can then go at once."""
+    graph = reduction.graph
+    if axes := [axis for group in dynamic_axes(graph) for axis in group]:
+        reduction.first(pin(graph, axes, bound) for bound in ("opt", "max"))
+
+
+def pin_each(reduction: Reduction) -> None:
+    while reduction.first(pin(reduction.graph, group) for group in dynamic_axes(reduction.graph)) is not None:
+        pass
+
+
+def shrink_sizes(reduction: Reduction) -> None:
+    """To a power of two, or exactly where the failure is a limit and the size is the finding."""
+    kind = reduction.failure.kind if reduction.failure else None
+    if kind == "timeout":
+        return  # A smaller model is a faster one: each step would have to be proved at the full time limit.
+    for size in sizes_in_use(reduction.graph):
+        options = range(1, size) if kind == "limit" else [1 << power for power in range((size - 1).bit_length())]
+        reduction.lowest(options, partial(shrink, reduction.graph, size))

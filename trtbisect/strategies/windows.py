@@ -1,0 +1,57 @@
+"""Looks for a small part of a large graph that fails by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain, islice
+
+from trtbisect.bisect.reduction import Reduction
+from trtbisect.failure.blame import Blame
+from trtbisect.graph.cut import cut
+from trtbisect.graph.locality import Locality
+from trtbisect.strategies.blame import blame_in
+
+SMALL, LARGE = 8, 32
+_FIRST_FEW = 3
+
+
+def keep_window(reduction: Reduction) -> None:
+    graph = reduction.graph
+    if len(graph.nodes) <= 2 * SMALL:
+        return
+    locality = Locality(graph)
+    windows = _in_order_of_promise(locality, blame_in(graph, reduction.failure))
+    reduction.first(cut(graph, locality.supported(window), idle=False) for window in windows if window)
+
+
+def _in_order_of_promise(locality: Locality, blame: Blame) -> Iterator[list[int]]:
+    count = len(locality.data_nodes)
+    region = set(blame.region).difference(locality.support)
+    if 0 < len(region) <= count // 4:
+        yield from islice(_distinct(locality, filter(region.__contains__, locality.by_rarity), SMALL), _FIRST_FEW)
+        yield locality.around(sorted(region), len(region) + SMALL)
+    small = _distinct(locality, locality.by_rarity, SMALL)
+    yield from islice(small, _FIRST_FEW)
+    yield from (locality.around([end], SMALL) for end in blame.ends)
+    oddities = _oddities(locality)
+    yield from chain(islice(oddities, 2), small, oddities)
+    if count > 4 * LARGE:
+        yield from _distinct(locality, locality.by_rarity, LARGE)
+
+
+def _distinct(locality: Locality, seeds: Iterable[int], size: int) -> Iterator[list[int]]:
+    """Overlapping windows, until each kind of node has been near the middle of one. Repeated blocks cost nothing."""
+    covered: set[Hashable] = set()
+    for seed in seeds:
+        if locality.contexts[seed] not in covered:
+            window = locality.around([seed], size)
+            covered.update(locality.contexts[index] for index in window[: size // 2])
+            yield window
+
+
+def _oddities(locality: Locality) -> Iterator[list[int]]:
+    """Ever more of the unusual nodes together, for culprits that are far apart or not connected."""
+    count = SMALL
+    while count <= len(locality.data_nodes) // 8:
+        yield locality.around(locality.by_rarity[:count], count * 3 // 2)
+        count *= 2

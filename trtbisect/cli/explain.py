@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _MOST_NODES = 10
 _LONGEST_EVIDENCE = 300
-_LABEL_WIDTH = 13
+_LABEL_WIDTH = 14
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

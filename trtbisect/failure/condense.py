@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-BLOCK_CHARS = 4 << 20
-LONGEST_LINE = 1 << 20
+LONGEST_MESSAGE = 4000
+
+_BLOCK_CHARS = 4 << 20
+_LONGEST_LINE = 1 << 20
 """Enough for the list of a ForeignNode's nodes; the rest of a longer line is dropped."""
 
 _EDGE_LINES = 2000
-_FIRST_HITS, _LAST_HITS = 24, 4
+_FIRST_HITS, _LAST_HITS = 8, 4
 _LINES_BEFORE, _LINES_AFTER = 2, 8
-_LONGEST_CONTEXT = 4000
 _REGION_MARKER = "]} metadata:"
 # Each costs one pass over the log. A flood of one of them cannot crowd out the others.
 _MARKERS = (
@@ -48,20 +49,20 @@ def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
     held = ""
     dropping = False
     for piece in pieces:
-        for start in range(0, len(piece), BLOCK_CHARS):
-            part = piece[start : start + BLOCK_CHARS]
+        for start in range(0, len(piece), _BLOCK_CHARS):
+            part = piece[start : start + _BLOCK_CHARS]
             if dropping:
                 end = part.find("\n")
                 if end < 0:
                     continue
                 part, dropping = part[end:], False
             held += part
-            if len(held) >= BLOCK_CHARS:
+            if len(held) >= _BLOCK_CHARS:
                 cut = held.rfind("\n") + 1
                 if cut:
                     yield held[:cut]
-                dropping = len(held) - cut > LONGEST_LINE
-                held = held[cut : cut + LONGEST_LINE]
+                dropping = len(held) - cut > _LONGEST_LINE
+                held = held[cut : cut + _LONGEST_LINE]
     if held:
         yield held
 
@@ -79,16 +80,16 @@ def _telling_lines(block: str, *, head: bool, tail: bool) -> Iterator[str]:
     for start, end in sorted(spans):
         if end > done:
             for line in block[max(start, done) : end].removesuffix("\n").split("\n"):
-                if len(line) > _LONGEST_CONTEXT:
+                if len(line) > LONGEST_MESSAGE:
                     line = _shorten(line)
                 yield line
             done = end
 
 
 def _shorten(line: str) -> str:
-    if _REGION_MARKER in line[:_LONGEST_CONTEXT] or "&&&&" in line[:_LONGEST_CONTEXT]:
-        return line[:LONGEST_LINE]
-    return line[:_LONGEST_CONTEXT]
+    if _REGION_MARKER in line[:LONGEST_MESSAGE] or "&&&& RUNNING" in line[:LONGEST_MESSAGE]:
+        return line[:_LONGEST_LINE]
+    return line[:LONGEST_MESSAGE]
 
 
 def _spans_around(block: str, marker: str) -> Iterator[tuple[int, int]]:

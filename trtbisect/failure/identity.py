@@ -28,7 +28,7 @@ _MISMATCH = re.compile(r"Accuracy mismatch: (\w+)")
 _SHAPE_INFERENCE = re.compile(r"shape inference of\s[^\n]{0,400}? = (\w{1,60})\([^\n]*")
 _OPERATION_DUMP = re.compile(r"(?<!\S)\d{1,9}: ([a-z_]\w{0,60}): ")
 _OPERAND = re.compile(r"(?<!\S)\S{1,300}?-[({][^)\n]{0,300}\)?(?:<\w{1,20}>)?")
-_UNNAMED = re.compile(r"\(Unnamed Layer[*_] \d{1,9}\)(?: \[[\w ]{1,40}\])?\S{0,100}")
+_UNNAMED = re.compile(r"\(Unnamed Layer[*_] \d{1,9}\)(?: \[[\w ]{1,40}\])?\w{0,100}")
 _BRACKETS = re.compile(r"\[[^\[\]\n]{0,300}\]|\{[^{}\n]{0,300}\}")
 _QUOTED = re.compile(r"""(?<!\w)(['"`])[^'"`\n]{0,300}\1(?!\w)""")
 _NAMED_THING = re.compile(
@@ -38,7 +38,7 @@ _NAMED_THING = re.compile(
 _SEPARATORS = re.compile(r"[\s,;()<>=|]+")
 _CONSTANT = re.compile(
     r"[A-Z][A-Z\d]{1,20}(?:_[A-Z][A-Z\d]{0,20}){1,8}|(?i:(?:k|myelinType)?(?:u?int|b?float|fp|bf)\d{1,2}(?:e\dm\d\w{0,4})?)"
-    r"|\w{1,80}\.(?:cpp|hpp|h|cu|cc)"
+    r"|\w{1,80}\.(?:cpp|hpp|h|cu|cc)|(?:std|_[A-Z]\w{1,40})::\w{1,40}"
 )
 # Dropped whether or not the model uses them as names, or a model with a tensor called "input" would read differently.
 _EVERYDAY_NAMES = frozenset(

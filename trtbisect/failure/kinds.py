@@ -63,7 +63,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "error while loading shared libraries",
         ),
     ),
-    ("host-memory", ("bad_alloc", "bad allocation", "cannot allocate memory", "out of host memory", "memoryerror:")),
+    ("host-memory", ("bad_alloc", "bad allocation", "cannot allocate memory", "out of host memory")),
     (
         "workspace",
         ("insufficient workspace", "exceeded mem budget", "workspace is too small", "workspace size is too small"),
@@ -100,7 +100,18 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
         "cuda-fault",
         (": cuda runtime (", ": cuda driver (", ": cask (", ": cudnn (", "cuda error ", "cudnn error ", "cask error "),
     ),
-    ("compiler", ("myelin", "check(", "check_eq(", "ssa validation", "nvrtc compilation", "could not infer output")),
+    (
+        "compiler",
+        (
+            "myelin",
+            "check(",
+            "check_eq(",
+            "ssa validation",
+            "nvrtc compilation",
+            "could not infer output",
+            "autotuner:",
+        ),
+    ),
     (
         "shape",
         (
@@ -229,10 +240,20 @@ _STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
         "setup",
         ("unknown option", "initialization failure", "importerror", "no module named", "createinferbuilder"),
     ),
-    ("parse", ("modelimporter.cpp", "in function import", "could not open file")),
+    (
+        "parse",
+        (
+            "modelimporter.cpp",
+            "in function import",
+            "): unsupported_",
+            "): invalid_",
+            "itensor::getdimensions",
+            "could not open file",
+        ),
+    ),
     ("build", ("ibuilder::build", "skipping tactic", "getbesttactic", NO_IMPLEMENTATION, "optimizer", "compilegraph")),
     ("load", ("deserializ", "createexecutioncontext", "::executioncontext::", "archivereader", "engine plan file")),
-    ("run", ("iexecutioncontext::", "enqueue", "executev2", "executioncontext.cpp")),
+    ("run", ("iexecutioncontext::", "enqueue", "executev2", "executioncontext.cpp", "runner.cpp")),
     ("build", ("builder", "myelin", "check(", "ssa validation", "internal error")),
 )
 
@@ -242,6 +263,8 @@ def kind_of(message: str) -> Kind:
     # Myelin reports its budget, which is the workspace, through getErrorStr. An allocator names its own source file.
     if "::geterrorstr::" in lowered and "outofmemory (requested size" in lowered:
         return "workspace"
+    if lowered.startswith("memoryerror"):
+        return "host-memory"
     for kind, phrases in _KINDS:
         for phrase in phrases:
             if phrase in lowered:

@@ -55,7 +55,8 @@ def split_line(line: str) -> tuple[Severity, str, bool]:
     """The line's severity, its text, and whether its prefix says that TensorRT wrote it."""
     if line.startswith('{"log":'):
         line = _from_container_record(line)
-    line = strip_colour(line)
+    # Web pages and mail programs turn spaces into unbreakable ones.
+    line = strip_colour(line).replace("\xa0", " ")
     if found := _TENSORRT_PREFIX.search(line, 0, _PREFIX_REACH):
         return _SEVERITIES.get(found[1] or found[2], "info"), line[found.end() :].rstrip("` "), True
     position = wrappers.end() if (wrappers := _WRAPPERS.match(line)) else 0

@@ -126,7 +126,11 @@ def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Sta
         return "setup" if own == "setup" else "build"
     if own == "build" and run.reached in ("load", "run") and not followed:
         return run.reached
-    return followed or own or run.reached or "unknown"
+    if run.reached == "build" and own == "run" and not followed:
+        # Kernels also run while they are timed.
+        return "build"
+    timing = any(message.is_skip for message in run.messages)
+    return followed or own or run.reached or ("build" if timing else "unknown")
 
 
 def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stage, layer: str | None) -> Kind:

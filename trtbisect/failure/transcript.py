@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from trtbisect.failure.condense import LONGEST_MESSAGE
 from trtbisect.failure.kinds import follow_on_stage, is_noise, kind_of
 from trtbisect.failure.lines import Severity, split_line, strip_colour
 from trtbisect.failure.model import Kind, Stage
@@ -83,8 +84,8 @@ class Message:
     def is_unfinished(self) -> bool:
         """Whether a following line with no prefix belongs to this message."""
         first = self.lines[0]
-        if "Error Code" in first and not self.is_skip:
-            text = self.text
+        text = self.text
+        if "Error Code" in text and not self.is_skip and "Invalid Node - " not in text:
             return text.count("(") > text.count(")") or "(" not in text
         if self.lines[-1].endswith((":", "]")) and len(self.lines) == 1:
             return True
@@ -143,7 +144,7 @@ def transcribe(lines: Iterable[str]) -> Transcript:
             current = None
         elif severity == "raw" and current and _continues(current, text):
             if len(current.lines) < _MOST_LINES:
-                current.lines.append(text)
+                current.lines.append(text[:LONGEST_MESSAGE].lstrip())
         elif severity != "raw" or _is_telling(text):
             current = _note_message(run, severity, text, line, from_tensorrt)
         else:
@@ -152,7 +153,7 @@ def transcribe(lines: Iterable[str]) -> Transcript:
 
 
 def _continues(message: Message, text: str) -> bool:
-    if message.lines[-1].endswith(":") and text.startswith("["):
+    if message.lines[-1].endswith(":") and text.lstrip().startswith(("[", "Error Code")):
         return True
     return message.is_unfinished() and not is_alarm(text) and not is_python_error(text)
 
@@ -161,7 +162,10 @@ def _is_telling(text: str) -> bool:
     if is_alarm(text) or is_python_error(text) or text.startswith("Could not open file"):
         return True
     # Indented lines are help texts, settings and source code from tracebacks.
-    return not text[0].isspace() and (kind_of(text[:400]) != "unknown" or follow_on_stage(text[:400]) is not None)
+    if text[0].isspace() or "Warning: " in text:
+        return False
+    # Any program may say that something is not supported, and carry on.
+    return kind_of(text[:400]) not in ("unknown", "unsupported") or follow_on_stage(text[:400]) is not None
 
 
 def is_alarm(text: str) -> bool:
@@ -175,9 +179,9 @@ def is_python_error(text: str) -> bool:
 
 def _note_message(run: Transcript, severity: Severity, text: str, line: str, from_tensorrt: bool) -> Message:
     numbering = _NUMBERING.match(text)
-    text = text[numbering.end() :] if numbering else text
+    text = text[numbering.end() if numbering else 0 : LONGEST_MESSAGE]
     from_tensorrt = from_tensorrt or bool(numbering and numbering[0].strip())
-    message = Message(severity, [text], strip_colour(line).strip(), from_tensorrt, run.timed)
+    message = Message(severity, [text], strip_colour(line[:LONGEST_MESSAGE]).strip(), from_tensorrt, run.timed)
     if severity == "warning" and any(phrase in text for phrase in _MISMATCHES):
         if text not in run.mismatches and len(run.mismatches) < _MOST_MISMATCHES:
             run.mismatches.append(text)
@@ -207,7 +211,8 @@ def _first_of_each_sort(messages: list[Message]) -> list[Message]:
 
 def _note_banner(run: Transcript, text: str) -> None:
     banner, separator, command = text.partition(" # ")
-    if separator:
+    # The closing line repeats the command, and is all that some people paste.
+    if separator and not run.command:
         run.command = command
     if banner.startswith(("&&&& PASSED", "&&&& FAILED")):
         run.verdict = banner[5:11]

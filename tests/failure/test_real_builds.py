@@ -1,0 +1,86 @@
+"""Identity and blame against what TensorRT-RTX really prints."""
+
+import re
+from itertools import combinations
+
+import onnx
+import pytest
+
+from models.cases import CASES, CLASSIC
+from models.haystack import haystack, shape_flags
+from models.kernels import KERNELS
+from models.parts import model, node, value
+from trtbisect.builders.base import Request
+from trtbisect.builders.python import PythonBuilder
+from trtbisect.failure.blame import blamed_nodes
+from trtbisect.failure.identity import identity
+from trtbisect.failure.reader import read_failure
+from trtbisect.flags import parse_flags
+from trtbisect.graph.protos import all_names
+from trtbisect.strategies.blame import node_names
+
+PLANTED = [
+    name for name, case in CASES.items() if case.release != CLASSIC and not case.alone and case.cause != "TIMEOUT"
+]
+
+
+@pytest.fixture(scope="module")
+def fail(rtx, tmp_path_factory):
+    builders = {}
+    path = tmp_path_factory.mktemp("models") / "model.onnx"
+
+    def build(proto, release="1.7", flags=(), verbose=False):
+        if release not in builders:
+            builders[release] = PythonBuilder(None if release == "1.7" else rtx(release))
+        onnx.save(proto, path)
+        settings = parse_flags([*flags, *shape_flags(proto)]).settings
+        outcome = builders[release].build(Request(path, settings, timeout=120, verbose=verbose))
+        assert not outcome.passed
+        return read_failure(outcome.log, stage=outcome.stage, signal=outcome.signal, crash_site=outcome.crash_site)
+
+    yield build
+    for builder in builders.values():
+        builder.close()
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_kernel_fails_the_same_alone_and_planted(fail, name):
+    case = CASES[name]
+    alone, planted = KERNELS[name](), haystack([name], blocks=2)
+    quiet, verbose = fail(alone, case.release, case.flags), fail(planted, case.release, case.flags, verbose=True)
+    assert re.search(case.cause, quiet.cause)
+    assert not quiet.weak
+    assert quiet.kind == verbose.kind
+    assert identity(quiet, all_names(alone.graph)) == identity(verbose, all_names(planted.graph))
+
+
+def test_unlike_faults_have_unlike_identities(fail):
+    unlike = {CASES[name].cause: name for name in PLANTED}.values()
+    failures = [fail(KERNELS[name](), CASES[name].release, CASES[name].flags) for name in unlike]
+    for operator in ("Det", "Unique", "NoSuchOp", "NoSuchOp2"):
+        failures.append(
+            fail(model([node(operator, "x", "y")], [value("x", "FLOAT", [3, 3])], [value("y", "FLOAT", [])]))
+        )
+        assert (failures[-1].kind, failures[-1].operator) == ("unsupported", operator)
+    assert [one for one, other in combinations(map(identity, failures), 2) if one == other] == []
+
+
+def test_a_workspace_failure_gives_the_need_when_verbose(fail):
+    failure = fail(KERNELS["attention_workspace"](), flags=["--memPoolSize=workspace:16"], verbose=True)
+    assert failure.kind == "workspace"
+    assert failure.requested_bytes > 16 << 20
+    assert failure.region == ("MatMul_s", "Softmax_p", "MatMul_y")
+
+
+def test_a_crash_has_a_site(fail):
+    failure = fail(KERNELS["reshape_into_loop"]())
+    assert (failure.kind, failure.code, failure.weak) == ("crash", "SIGSEGV", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"), [("topk_over_limit", "TopK"), ("nonzero", "NonZero"), ("shape_math_fp16", "Expand")]
+)
+def test_the_planted_node_is_blamed(fail, name, operator):
+    planted = haystack([name], blocks=2)
+    nodes = node_names(planted.graph)
+    assert nodes[blamed_nodes(fail(planted), nodes).named[0]].op == operator

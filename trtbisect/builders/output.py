@@ -54,6 +54,8 @@ class BoundedLog:
         lines, newline, rest = (self._open_line + data).rpartition(b"\n")
         self._open_line = rest[:_LINE_BYTES]
         lines += newline
+        if lines.count(b"[V] ") == lines.count(b"\n"):  # The usual flood, and far cheaper to count than to search.
+            return
         starts: set[int] = set()
         for pattern in self._room:
             position = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -181,14 +182,19 @@ class Pool:
     def _top_up(self) -> None:
         if self._closed or self._gpus is None or self._failed_starts or not self._jobs:
             return
-        # A start takes seconds on a GPU. Without one it is cheap, but takes a core from the builds.
-        spares = max(self._jobs - self._spares_that_did_not_fit, 0) if self._gpus else int(self._lost_one)
-        while len(self._workers) < self._jobs + spares:
-            self._start(self._quietest(self._device))
-        if self._gpus and spares and not any(worker.untouched for worker in self._workers):
-            for worker in self._on(self._device, "idle")[:1] if len(self._workers) > self._jobs + spares else []:
-                self._retire(worker)
-            self._start(self._quietest(self._device))
+        # Without a GPU a start is cheap, but takes a core from the builds. On one it takes seconds, and more the
+        # more there are at once, so the first worker is not made to compete with spares.
+        spares = int(self._lost_one)
+        if self._gpus:
+            spares = max(self._jobs - self._spares_that_did_not_fit, 0) if self._facts else 0
+        # A request that needs a worker will meet the same fault, and report it.
+        with contextlib.suppress(EnvironmentFault):
+            while len(self._workers) < self._jobs + spares:
+                self._start(self._quietest(self._device))
+            if self._gpus and spares and not any(worker.untouched for worker in self._workers):
+                for worker in self._on(self._device, "idle")[:1] if len(self._workers) > self._jobs + spares else []:
+                    self._retire(worker)
+                self._start(self._quietest(self._device))
 
     def _quietest(self, device: int | None) -> int:
         return min(self._devices(device), key=Counter(worker.device for worker in self._workers).__getitem__)
@@ -211,7 +217,7 @@ class Pool:
             with self._changed:
                 self._gpus = tuple(Gpu(**gpu) for gpu in reply["gpus"])
                 self._changed.notify_all()
-                self._top_up_quietly()
+                self._top_up()
             heard, reply = worker.ask(None, _START_TIMEOUT)
         usable = "facts" in reply
         with self._changed:
@@ -219,6 +225,7 @@ class Pool:
                 self._failed_starts = 0
                 self._facts = self._facts or reply["facts"]
                 worker.resident_mib_at_start = reply["resident_mib"]
+                self._top_up()
             else:
                 self._failed_starts += 1
                 self._spares_that_did_not_fit += 1
@@ -226,6 +233,7 @@ class Pool:
                     self._fault = _start_fault(self._python, heard, reply)
             warm_up = usable and self._should_warm_up(worker)
             worker.untouched = not warm_up
+            self._changed.notify_all()
         if warm_up:
             _, reply = worker.ask({"goal": "warm up", "model": "", "settings": {}, "verbose": False}, _START_TIMEOUT)
             usable = self._warm_up = bool(reply.get("passed"))
@@ -236,12 +244,6 @@ class Pool:
             else:
                 self._retire(worker)
             self._changed.notify_all()
-
-    def _top_up_quietly(self) -> None:
-        try:
-            self._top_up()
-        except EnvironmentFault:  # The request that needs a worker will meet the same fault and report it.
-            self._spares_that_did_not_fit += 1
 
     def _should_warm_up(self, worker: Worker) -> bool:
         """Not if a request is waiting, and not the last worker that is fit for a fresh request."""

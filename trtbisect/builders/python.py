@@ -12,7 +12,7 @@ from typing import Any
 
 from trtbisect.builders import machine
 from trtbisect.builders.abilities import Abilities, honour
-from trtbisect.builders.base import Builder, Outcome, ParsedTensor, Request, Toolchain
+from trtbisect.builders.base import Builder, Gpu, Outcome, ParsedTensor, Request, Toolchain
 from trtbisect.builders.pool import Message, Pool
 from trtbisect.builders.process import Heard, find_program
 from trtbisect.errors import EnvironmentFault, InputError
@@ -38,32 +38,16 @@ class PythonBuilder(Builder):
 
     def toolchain(self) -> Toolchain:
         """`warnings` can grow: TensorRT compares cuDNN's and cuBLAS's versions only when a build loads them."""
-        facts = self._pool.facts()
-        cuda = facts["needed_cuda"]
-        return Toolchain(
-            **{key: facts[key] for key in ("product", "version", "strongly_typed", "driver", "cudnn", "python")},
-            tactic_sources=facts["tactic_sources"],
-            previews=facts["previews"],
-            libraries=tuple(facts["libraries"]),
-            pools=tuple(facts["pools"]),
-            compute_capabilities=tuple(facts["compute_capabilities"]),
-            command=(self._python,),
-            gpus=self._pool.gpus(),
-            cuda=cuda and _dotted(cuda),
-            warnings=(*_mismatches(facts), *list(self._library_warnings)),
-        )
+        toolchain = toolchain_of(self._pool.facts(), self._python, self._pool.gpus())
+        return replace(toolchain, warnings=(*toolchain.warnings, *list(self._library_warnings)))
 
     def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
-        toolchain, facts = self.toolchain(), self._pool.facts()
+        toolchain = self.toolchain()
         if settings.device and settings.device >= len(toolchain.gpus):
             raise InputError(f"--device={settings.device}: {len(toolchain.gpus)} GPUs are visible, counted from 0.")
-        abilities = Abilities(
-            **{key: facts[key] for key in ("bf16", "strong_typing", "optimization_level", "dynamic_plugins")},
-            compatibility_levels=tuple(facts["compatibility_levels"]),
-            dla_cores=facts["dla_cores"],
-        )
-        accepted = honour(settings, toolchain, abilities)
-        self._pool.prefer_device(settings.device)
+        accepted = honour(settings, toolchain, abilities_of(self._pool.facts()))
+        if settings.device is not None:
+            self._pool.prefer_device(settings.device)
         return accepted
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
@@ -77,8 +61,9 @@ class PythonBuilder(Builder):
         crash = _CRASH.search(heard.log, max(len(heard.log) - 65536, 0)) if heard.signal else None
         if crash:
             return replace(outcome, signal=crash[1], crash_site=crash[2])
-        # A worker that exits with status 0 in mid-build has built nothing, and a garbled reply proves nothing.
-        return replace(outcome, passed=False, inconclusive=heard.ending == "replied")
+        # Neither a garbled reply nor an end before the model was opened says anything about the model.
+        blameless = heard.ending == "replied" or (heard.ending == "exited" and not marked)
+        return replace(outcome, passed=False, inconclusive=blameless)
 
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         _, reply = self._ask(Request(model, settings, _PARSE_TIMEOUT), "tensors", None)
@@ -122,6 +107,28 @@ class PythonBuilder(Builder):
             self._pool.give_back(worker, reusable, crashed)
         self._library_warnings.update(dict.fromkeys(_LINKED_AGAINST.findall(heard.log)))
         return heard, reply
+
+
+def toolchain_of(facts: Message, python: str, gpus: tuple[Gpu, ...]) -> Toolchain:
+    return Toolchain(
+        **{key: facts[key] for key in ("product", "version", "strongly_typed", "driver", "cudnn", "python")},
+        tactic_sources=facts["tactic_sources"],
+        previews=facts["previews"],
+        libraries=tuple(facts["libraries"]),
+        pools=tuple(facts["pools"]),
+        compute_capabilities=tuple(facts["compute_capabilities"]),
+        command=(python,),
+        gpus=gpus,
+        cuda=facts["needed_cuda"] and _dotted(facts["needed_cuda"]),
+        warnings=tuple(_mismatches(facts)),
+    )
+
+
+def abilities_of(facts: Message) -> Abilities:
+    return Abilities(
+        **{key: facts[key] for key in ("bf16", "strong_typing", "optimization_level", "dynamic_plugins", "dla_cores")},
+        compatibility_levels=tuple(facts["compatibility_levels"]),
+    )
 
 
 def worker_settings(settings: Settings) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import importlib.util
 import os
+import struct
 import sys
 
 from .configure import (
@@ -60,6 +62,35 @@ def cuda_driver() -> Any:
 def mapped_files() -> list[str]:
     with open("/proc/self/maps", errors="replace") as maps:
         return sorted({line[line.index("/") :].rstrip("\n") for line in maps if "/" in line})
+
+
+def alias_library(path: str, name: str) -> None:
+    """Makes a loaded library answer to another name, by loading an empty one of that name that depends on it.
+
+    At its first plugin TensorRT-RTX's parser opens libtensorrt_rtx.so, and aborts: the wheels lack that link.
+    """
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(name)
+        return
+    with open(path, "rb") as library:
+        identity = library.read(24)  # The ELF class, type, machine and version.
+    strings = b"\0" + os.fsencode(name) + b"\0" + os.fsencode(path) + b"\0"
+    dynamic_at, symbols_at, strings_at = 232, 328, 352
+    size = strings_at + len(strings)
+    parts = [
+        identity + struct.pack("<QQQIHHHHHH", 0, 64, 0, 0, 64, 56, 3, 0, 0, 0),
+        struct.pack("<II6Q", 1, 6, 0, 0, 0, size, size, 1 << 16),  # PT_LOAD
+        struct.pack("<II6Q", 2, 6, dynamic_at, dynamic_at, dynamic_at, 96, 96, 8),  # PT_DYNAMIC
+        struct.pack("<II6Q", 0x6474E551, 6, 0, 0, 0, 0, 0, 16),  # PT_GNU_STACK
+        # DT_SONAME, DT_NEEDED, DT_STRTAB, DT_STRSZ, DT_SYMTAB and the end.
+        struct.pack("<12Q", 14, 1, 1, len(name) + 2, 5, strings_at, 10, len(strings), 6, symbols_at, 0, 0),
+        bytes(strings_at - symbols_at) + strings,
+    ]
+    import tempfile  # Slow to import, and rarely needed.
+
+    with tempfile.NamedTemporaryFile(buffering=0) as alias:
+        alias.write(b"".join(parts))
+        ctypes.CDLL(alias.name)
 
 
 def import_tensorrt() -> tuple[Any, list[str]]:
@@ -126,6 +157,8 @@ class Session:
         for library in mapped_files():
             if os.path.basename(library).startswith(("libnvinfer.so", "libtensorrt_rtx.so")):
                 ctypes.CDLL(library, os.RTLD_GLOBAL)
+            if os.path.basename(library).startswith("libtensorrt_rtx.so."):
+                alias_library(library, "libtensorrt_rtx.so")
         libc = ctypes.CDLL(None)
         dlopen, dlerror = libc.dlopen, libc.dlerror
         dlopen.restype, dlerror.restype = ctypes.c_void_p, ctypes.c_char_p

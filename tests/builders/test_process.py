@@ -59,6 +59,12 @@ def test_a_reply_split_between_reads_is_put_together():
     assert (first.log, first.reply, second.log, second.ending) == ("log", b"abc", "more\n", "exited")
 
 
+def test_a_child_that_replied_and_exited_was_not_cancelled():
+    child = Child(["echo", "TOKENreply"], b"TOKEN")
+    eventually(child.has_exited)
+    assert (child.listen().reply, child.listen().exit_code) == (b"reply", 0)
+
+
 def test_a_20_mb_log_survives_whole():
     heard = Commands().run([sys.executable, "-c", "print(('[V] ' + 'x' * 95 + '\\n') * 200_000, end='')"])
     assert heard.log == ("[V] " + "x" * 95 + "\n") * 200_000

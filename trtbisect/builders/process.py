@@ -61,6 +61,7 @@ class Child:
     def __init__(self, argv: Sequence[str], reply_token: bytes | None = None) -> None:
         self._token = reply_token
         self._unread = b""
+        self._abandoned = False
         self._killed = False
         self._closed = False
         self._lock = threading.Lock()
@@ -120,9 +121,9 @@ class Child:
                 reply = self._take_reply(data, log)
         seconds = time.monotonic() - started
         if reply is None:
-            if self._killed:
+            if self._abandoned:
                 ending = "cancelled"
-            self.kill()
+            self._kill_session()
             for data in self._drain():
                 reply = self._take_reply(data, log)
                 if reply is not None:
@@ -137,7 +138,11 @@ class Child:
         return Heard(ending, log.text(), seconds, exit_code=status if status >= 0 else None, signal=_signal(status))
 
     def kill(self) -> None:
-        """Kills the whole session. Any thread may call this."""
+        """Any thread may call this. Whoever is listening hears "cancelled"."""
+        self._abandoned = True
+        self._kill_session()
+
+    def _kill_session(self) -> None:
         with self._lock:
             if self._killed:
                 return
@@ -155,7 +160,7 @@ class Child:
 
     def close(self) -> int:
         """Kills what is left, frees the pipes and returns the exit status. Not while another thread listens."""
-        self.kill()
+        self._kill_session()
         status = self._process.wait()
         with self._lock:
             if not self._closed:

@@ -78,7 +78,7 @@ def reduce(
         reading = read_log(Path(from_log))
         logged_failure = reading.failure
         parsed = parse_flags([*(reading.command or ()), *flags])
-    path = _model_path(model, parsed)
+    path = model_path(model, parsed)
     options = Options(
         path,
         parsed,
@@ -118,7 +118,7 @@ def run(options: Options, builder: Builder, meter: Meter) -> Result:
         raise InputError(f"cannot write to {options.output}: {error.strerror}; free it or use another -o") from error
 
 
-def _model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:
+def model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:
     named = [*([] if model is None else [model]), *parsed.positionals]
     if len(named) > 1:
         raise InputError(f"unexpected argument {str(named[1])!r}; give one model, and join a flag to its value with =")

@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 
 import typer
 
+from trtbisect.cli.doctor import doctor
 from trtbisect.cli.explain import explain
 from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
+from trtbisect.cli.versions import versions
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.flags import join_values
 
@@ -30,6 +32,8 @@ app = typer.Typer(
 app.command("reduce", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(reduce)
 app.command("trtexec", help="The same, from a pasted trtexec command.", **_TAKES_BUILD_FLAGS)(reduce)
 app.command("explain")(explain)
+app.command("versions", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(versions)
+app.command("doctor", **_TAKES_BUILD_FLAGS)(doctor)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,72 @@
+"""trtbisect versions"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trtbisect.api import model_path
+from trtbisect.cli.doctor import print_rows
+from trtbisect.cli.reduce import AsJson, ModelAndFlags, Timeout, own_flags
+from trtbisect.flags import parse_flags
+
+if TYPE_CHECKING:
+    from trtbisect.diagnose.versions import Comparison
+
+_VERBS = {"broke": "broke it", "fixed": "fixed it", "another cause": "fails for another cause"}
+
+
+def versions(
+    context: typer.Context,
+    arguments: ModelAndFlags = None,
+    python: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="An interpreter that has TensorRT. Repeatable.")
+    ] = None,
+    trtexec: Annotated[list[Path] | None, typer.Option(metavar="PATH", help="A trtexec binary. Repeatable.")] = None,
+    timeout: Timeout = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="Keep the result for this folder's report.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build a model on several releases, and say which broke or fixed it."""
+    flags = parse_flags(arguments or [], also_known=own_flags(context))
+    model = model_path(None, flags)
+    from trtbisect.diagnose.versions import compare_versions
+
+    comparison = compare_versions(
+        model,
+        flags.settings,
+        python or (),
+        trtexec or (),
+        timeout,
+        output,
+        on_release=lambda release: typer.echo(f"{release.name}: {release.status}", err=True),
+    )
+    comparison.notes.extend(flags.notes)
+    if as_json:
+        print(json.dumps(comparison.to_json(), indent=2))
+    else:
+        print_rows(_headline(comparison), _rows(comparison))
+    raise typer.Exit(0 if any(release.answered for release in comparison.releases) else 4)
+
+
+def _headline(comparison: Comparison) -> str:
+    lines = [
+        f"{change.product} {change.version} {_VERBS[change.kind]} (compared with {change.before})."
+        for change in comparison.changes
+    ]
+    answered = any(release.answered for release in comparison.releases)
+    return "\n".join(lines) or ("No change between releases of one product." if answered else "No release answered.")
+
+
+def _rows(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    for release in comparison.releases:
+        title = f"{release.name} ({release.command})" if release.version else release.name
+        yield release.status, "\n".join(filter(None, [title, release.cause]))
+    notes = [*comparison.notes, *(note for release in comparison.releases for note in release.notes)]
+    yield from (("Note", note) for note in dict.fromkeys(notes))

@@ -1,0 +1,199 @@
+"""One model on several TensorRT releases, and every change from one to the next."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.bisect.journal import Journal
+from trtbisect.bisect.lab import Lab
+from trtbisect.bisect.meter import Meter
+from trtbisect.builders.base import Builder
+from trtbisect.builders.choose import open_builder
+from trtbisect.builders.process import find_program
+from trtbisect.diagnose.machine import MachineCheck
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.failure.identity import cause_key
+from trtbisect.files import write_file
+from trtbisect.graph.index import Graph
+from trtbisect.graph.loader import load_graph
+from trtbisect.graph.protos import all_names
+from trtbisect.graph.weights import WeightStore
+from trtbisect.report.folder import claimed
+from trtbisect.settings import Settings
+from trtbisect.strategies.baseline import with_plugin_types
+from trtbisect.strategies.precision import as_built
+
+SCHEMA_VERSION = 1
+
+
+@dataclass
+class Release:
+    command: str
+    product: str | None = None
+    version: str | None = None
+    status: Literal["builds", "fails", "environment", "skipped"] = "environment"
+    cause: str | None = None
+    """Of the failure; else why this release gave no answer."""
+    cause_key: str | None = None
+    failure: dict[str, str | None] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.product} {self.version}" if self.version else self.command
+
+    @property
+    def answered(self) -> bool:
+        return self.status in ("builds", "fails")
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Literal["broke", "fixed", "another cause"]
+    product: str | None
+    before: str | None
+    version: str | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    releases: list[Release]
+    changes: list[Change]
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema_version": SCHEMA_VERSION, **asdict(self)}
+
+
+def compare_versions(
+    model: Path,
+    settings: Settings,
+    pythons: Sequence[Path],
+    trtexecs: Sequence[Path],
+    timeout: float | None = None,
+    output: Path | None = None,
+    on_release: Callable[[Release], None] | None = None,
+) -> Comparison:
+    """Builds on one release at a time, so that none takes another's memory or counts against its time limit."""
+    if timeout is not None and not 0 < timeout < 1e9:
+        raise InputError(f"--timeout must be a positive number, not {timeout}")
+    openers = {find_program("--python", path, "bin/python"): partial(open_builder, python=path) for path in pythons}
+    openers |= {find_program("--trtexec", path, "trtexec"): partial(open_builder, trtexec=path) for path in trtexecs}
+    if not openers:
+        raise InputError("no release was given; add --python PATH or --trtexec PATH for each")
+    releases = [Release(command) for command in openers]
+    with _work_folder(model, output, releases) as work:
+        graph, notes = load_graph(model, WeightStore(work), settings.shapes)
+        for release in releases:
+            try:
+                with closing(openers[release.command]()) as builder:
+                    _try_release(release, builder, model, graph, settings, timeout)
+            except EnvironmentFault as fault:
+                release.status, release.cause = "environment", str(fault)
+            if on_release:
+                on_release(release)
+        if all(release.status == "skipped" for release in releases):
+            raise InputError(releases[0].cause)
+        releases.sort(key=_order)
+    return Comparison(releases, changes_between(releases), notes)
+
+
+def changes_between(releases: Sequence[Release]) -> list[Change]:
+    """Between neighbours of one product, passing over those that gave no answer."""
+    answered = sorted((release for release in releases if release.answered and release.version), key=_order)
+    return [
+        Change(
+            "fixed" if new.status == "builds" else "broke" if old.status == "builds" else "another cause",
+            new.product,
+            old.version,
+            new.version,
+        )
+        for old, new in pairwise(answered)
+        if old.product == new.product and (old.status, old.cause_key) != (new.status, new.cause_key)
+    ]
+
+
+def _order(release: Release) -> tuple[bool, str, list[int]]:
+    numbers = [int(number) for number in re.findall(r"\d+", release.version or "")]
+    return release.version is None, release.product or "", numbers
+
+
+def _try_release(
+    release: Release, builder: Builder, path: Path, graph: Graph, settings: Settings, timeout: float | None
+) -> None:
+    toolchain = builder.toolchain()
+    release.product, release.version = toolchain.product, toolchain.version
+    release.notes += toolchain.warnings
+    journal = Journal(graph.store.folder / "journal.sqlite")
+    with closing(Lab(builder, journal, Meter(), 1, timeout)) as lab:
+        try:
+            settings, notes = builder.accept(settings)
+            source = Candidate.of(graph, settings)
+            if toolchain.needs_rewrite(settings):
+                source = with_plugin_types(source, path, builder)
+                notes.append("The model was rewritten to the reduced precision, as the network is strongly typed.")
+            release.notes += notes
+            case = as_built(source, toolchain)
+            trial = lab.result(lab.submit(case, timeout, attempt="release", path=path if case is source else None))
+        except InputError as refusal:
+            release.status, release.cause = "skipped", str(refusal)
+            return
+        if trial.outcome.passed:
+            release.status = "builds"
+        elif trial.failure is None:
+            release.cause = "The builder ended without an answer. Run `trtbisect doctor` on it."
+        else:
+            MachineCheck(lab, case).suspect(trial.failure)
+            release.status, release.cause, release.failure = "fails", trial.failure.cause, trial.failure.to_json()
+            release.cause_key = cause_key(
+                trial.failure, all_names(graph.model.graph) | all_names(case.graph.model.graph)
+            )
+
+
+@contextmanager
+def _work_folder(model: Path, output: Path | None, releases: list[Release]) -> Iterator[Path]:
+    """With `output`, the releases are stored there afterwards."""
+    try:
+        if output is None:
+            with tempfile.TemporaryDirectory(prefix="trtbisect-") as name:
+                yield Path(name)
+            return
+        # No model is overwritten here, so the folder's own repro.onnx may be the one to compare.
+        with claimed(output, Path(os.devnull)) as folder:
+            yield folder.work
+        # A new folder without a report has just been removed. The lock file tells a later reduction that it is ours.
+        folder.private.mkdir(parents=True, exist_ok=True)
+        (folder.private / "lock").touch()
+        write_file(folder.private / "versions.json", json.dumps(_stored(model, releases), indent=2) + "\n")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
+            raise
+        place = output or tempfile.gettempdir()
+        raise InputError(f"cannot write to {place}: {error.strerror}; free it or use another -o") from error
+
+
+def _stored(model: Path, releases: list[Release]) -> dict[str, Any]:
+    digest = hashlib.sha256()
+    with model.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    keys = ("product", "version", "status", "cause")
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "model_sha256": digest.hexdigest(),
+        # An interpreter without TensorRT is no release, and its error holds local paths.
+        "releases": [{key: getattr(release, key) for key in keys} for release in releases if release.product],
+    }

@@ -14,6 +14,7 @@ import typer
 from trtbisect.cli.doctor import doctor
 from trtbisect.cli.explain import explain
 from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
+from trtbisect.cli.sweep import sweep
 from trtbisect.cli.versions import versions
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.flags import join_values
@@ -33,6 +34,7 @@ app.command("reduce", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(reduce)
 app.command("trtexec", help="The same, from a pasted trtexec command.", **_TAKES_BUILD_FLAGS)(reduce)
 app.command("explain")(explain)
 app.command("versions", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(versions)
+app.command("sweep")(sweep)
 app.command("doctor", **_TAKES_BUILD_FLAGS)(doctor)
 
 

@@ -1,0 +1,103 @@
+"""The sweep command."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trtbisect.cli.reduce import AsJson
+
+_MOST_ROWS = 25
+_SECONDS_BETWEEN_LINES = 10
+
+
+def sweep(
+    manifest: Annotated[Path, typer.Argument(metavar="MANIFEST.toml", show_default=False)],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Holds the history. [default: trtbisect-out/MANIFEST]"),
+    ] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    jobs: Annotated[int | None, typer.Option(metavar="N", help="Builds at once. [default: by cores and GPUs]")] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="For reducing one group, instead of the manifest's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build models across settings and releases, compare with the last run, and reduce what broke."""
+    from trtbisect.sweep.run import run_sweep
+
+    output = output or Path("trtbisect-out", manifest.stem)
+    try:
+        document = run_sweep(manifest, output, scheduler=scheduler, jobs=jobs, budget=budget, progress=_progress())
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes the sweep.", file=sys.stderr)
+        raise
+    if as_json:
+        print(json.dumps(document, indent=2))
+    else:
+        _print_summary(document, output)
+    raise typer.Exit(document["exit_code"])
+
+
+def _progress() -> Callable[[str, int, int], None]:
+    last_phase, last_time = "", 0.0
+
+    def listener(phase: str, done: int, total: int) -> None:
+        nonlocal last_phase, last_time
+        if total and phase != "reporting" and (phase != last_phase or time.monotonic() > last_time):
+            last_phase, last_time = phase, time.monotonic() + _SECONDS_BETWEEN_LINES
+            print(f"{phase}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+
+    return listener
+
+
+def _print_summary(document: dict[str, Any], output: Path) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from trtbisect.report.pages import visible
+    from trtbisect.sweep import wording
+
+    console = Console(width=None if sys.stdout.isatty() else 160)
+
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(visible(text), style), soft_wrap=True)
+
+    def show(heads: Sequence[str], rows: list[list[str]]) -> None:
+        table = Table(*(Column(head, overflow="fold") for head in heads), box=box.SIMPLE_HEAD, pad_edge=False)
+        for row in rows[:_MOST_ROWS]:
+            table.add_row(*(Text(visible(entry)) for entry in row))
+        if rows:
+            console.print(table)
+        if len(rows) > _MOST_ROWS:
+            say(f"... and {len(rows) - _MOST_ROWS:,} more.")
+
+    def brief(entry: dict[str, Any]) -> str:
+        return wording.shortened(wording.cause(entry), 160)
+
+    changes = [
+        [
+            wording.verdict(cell),
+            *(cell[part] for part in ("model", "builder", "config")),
+            "\n".join(filter(None, [brief(cell), *wording.remarks(cell)])),
+        ]
+        for cell in wording.noteworthy(document)
+    ]
+    groups = [
+        [str(group["cells"]), group["change"], brief(group), wording.reduction(group), group["repro"] or ""]
+        for group in document["groups"]
+    ]
+    show(("Result", "Model", "Builder", "Config", "Detail"), changes)
+    show(("Cells", "Change", "Cause", "Reduced to", "Repro"), groups)
+    for notice in wording.notices(document):
+        say(notice, "yellow")
+    say(f"{wording.headline(document)}.", "bold red" if document["exit_code"] else "bold green")
+    say(wording.tally(document))
+    say(f"The matrix is {output / 'index.html'}")

@@ -1,0 +1,102 @@
+"""What a sweep builds, and what it learns about each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from trtbisect.settings import Settings
+
+Status = Literal["builds", "fails", "environment", "skipped"]
+Change = Literal["new", "same", "regressed", "fixed", "changed", "flaky"]
+
+
+class Key(NamedTuple):
+    """What makes a cell the same one from night to night."""
+
+    model: str
+    builder: str
+    config: str
+
+
+@dataclass(frozen=True)
+class BuilderSpec:
+    name: str
+    python: Path | None = None
+    trtexec: Path | None = None
+    device: int | None = None
+    resources: tuple[tuple[str, float], ...] = ()
+    """What a Dask worker must offer."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    key: Key
+    path: Path
+    builder: BuilderSpec
+    settings: Settings
+    timeout: float
+    skip: str | None = None
+    """Why it is not built."""
+    expected_failure: str | None = None
+    """A regular expression over the cause."""
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    digest: str
+    """Of the model and its external data."""
+    size: int
+    names: tuple[str, ...]
+    """Its readable files, relative to its folder."""
+    problem: str | None = None
+    """Why it is not a usable ONNX model."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """The history stores this by field name, so a new field needs a default and none may be renamed."""
+
+    status: Status
+    change: Change = "new"
+    flags: list[str] = field(default_factory=list)
+    content: str | None = None
+    tensorrt: str | None = None
+    driver: str | None = None
+    gpu: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    recipe: str | None = None
+    """A digest of everything that went into the build. A resumed sweep keeps a result only if this is unchanged."""
+    seconds: float | None = None
+    engine_bytes: int | None = None
+    failure: dict[str, str | None] | None = None
+    evidence: list[str] = field(default_factory=list)
+    cause_key: str | None = None
+    group: str | None = None
+    invalid_input: bool = False
+    """The file is no usable model, or the shapes do not fit it, so there is nothing to reduce."""
+    reason: str | None = None
+    """Why it was skipped, or what is wrong with the environment."""
+    traceback: str | None = None
+    """Of a bug in trtbisect."""
+
+    @property
+    def cause(self) -> str:
+        return (self.failure or {}).get("cause") or ""
+
+    @property
+    def is_verdict(self) -> bool:
+        """Whether TensorRT had its say on the model."""
+        return self.status in ("builds", "fails")
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a machine needs to build one cell."""
+
+    cell: Cell
+    files: ModelFiles
+    baseline: Result | None = None
+    interrupted: Result | None = None
+    """What the sweep that is being resumed found."""

@@ -1,0 +1,150 @@
+"""Runs a sweep's work on a Dask cluster. The driver connects to the scheduler alone, and listens on nothing."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.sweep.cells import BuilderSpec, Key, Result, Task
+from trtbisect.sweep.content import chunks
+from trtbisect.sweep.history import Reduction
+from trtbisect.sweep.triage import Job
+
+try:
+    from distributed import Client, KilledWorker
+
+    from trtbisect.sweep import remote
+except ImportError:
+    raise InputError("--scheduler needs Dask; install it with: pip install 'trtbisect[dask]'") from None
+
+WORKER_WAIT_SECONDS = 120
+"""How long a builder's cells wait for a worker with its resources."""
+_CHECK_SECONDS = 2
+_ATTEMPTS = 4
+Work = TypeVar("Work")
+Answer = TypeVar("Answer")
+
+
+class _Undone(Exception):
+    """The cluster could not do one piece of work; the rest goes on."""
+
+
+class Cluster:
+    def __init__(self, address: str, jobs: int | None) -> None:
+        if not address.strip():
+            raise InputError("--scheduler is empty; give an address such as tls://HOST:8786")
+        try:
+            self._client: Any = Client(address, set_as_default=False, direct_to_workers=False)
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"--scheduler {address}: {error}; give tcp://HOST:PORT, or tls://HOST:PORT with Dask's TLS settings"
+            ) from None
+        except (OSError, RuntimeError) as error:
+            raise EnvironmentFault(
+                f"Cannot reach the Dask scheduler at {address}: {error}. Check the address and Dask's TLS settings."
+            ) from None
+        self._jobs, self._sweep = jobs, uuid.uuid4().hex
+        self._stopping = threading.Event()
+        self._unserved: set[BuilderSpec] = set()
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._client.close()
+
+    def build(self, tasks: Sequence[Task]) -> Generator[tuple[Key, Result]]:
+        def one(task: Task) -> tuple[Key, Result]:
+            try:
+                return task.cell.key, self._call(task, remote.build_cell, self._sweep, task)
+            except _Undone as fault:
+                return task.cell.key, Result("environment", reason=str(fault))
+
+        yield from self._each(one, [(task.cell.builder, task) for task in tasks])
+        with suppress(OSError):  # A worker that misses this closes them a minute later.
+            self._client.run(remote.close_idle_stations, self._sweep, on_error="ignore")
+
+    def reduce(self, jobs: Sequence[Job], output: Path) -> Generator[tuple[str, Reduction]]:
+        def one(job: Job) -> tuple[str, Reduction]:
+            try:
+                reduction, bundle = self._call(job.task, remote.reduce_job, job, self._jobs)
+            except _Undone as fault:
+                return job.group, replace(job.unfinished, status="environment", error=str(fault))
+            shutil.rmtree(output / job.unfinished.folder, ignore_errors=True)
+            remote.unpack(bundle, output / job.unfinished.folder)
+            return job.group, reduction
+
+        yield from self._each(one, [(job.task.cell.builder, job) for job in jobs])
+
+    def _each(self, do: Callable[[Work], Answer], work: Sequence[tuple[BuilderSpec, Work]]) -> Generator[Answer]:
+        """Keeps little more under way than the workers can take, since their memory holds each model sent."""
+        shares = defaultdict(list)
+        for spec, item in work:
+            shares[spec].append(item)
+        pools = {spec: ThreadPoolExecutor(self._slots(spec) + 2, "dask") for spec in shares}
+        try:
+            for future in as_completed([pools[spec].submit(do, item) for spec in shares for item in shares[spec]]):
+                yield future.result()
+        except BaseException:
+            self._stopping.set()
+            raise
+        finally:
+            for pool in pools.values():
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    def _call(self, task: Task, function: Callable[..., Answer], *arguments: object) -> Answer:
+        """Dask itself moves work off a worker that dies, but not the files that the worker held."""
+        spec = task.cell.builder
+        for _ in range(_ATTEMPTS):
+            self._require_worker(spec)
+            try:
+                parcel = [
+                    (name, [self._client.scatter([chunk], hash=False, direct=False)[0] for chunk in chunks(path)])
+                    for name, path in remote.files_to_send(task).items()
+                ]
+                future = self._client.submit(function, *arguments, parcel, resources=dict(spec.resources), pure=False)
+                while True:
+                    with suppress(TimeoutError):
+                        answer: Answer = future.result(_CHECK_SECONDS)
+                        return answer
+                    self._require_worker(spec)
+            except (CancelledError, KilledWorker, OSError) as error:
+                last = error
+            except (_Undone, EnvironmentFault):
+                raise
+            except Exception as error:
+                self._require_worker(spec)
+                raise _Undone(f"Dask failed with {error!r}. Give every worker this trtbisect and Dask.") from None
+        raise _Undone(f"Dask lost the work {_ATTEMPTS} times, last with {type(last).__name__}. See the workers' logs.")
+
+    def _require_worker(self, spec: BuilderSpec) -> None:
+        deadline = time.monotonic() + WORKER_WAIT_SECONDS
+        while not self._slots(spec):
+            if spec in self._unserved or time.monotonic() > deadline:
+                self._unserved.add(spec)
+                wanted = " ".join(f"{name}={amount:g}" for name, amount in spec.resources)
+                raise _Undone(f"No Dask worker is up. Start one{f' with --resources {wanted!r}' if wanted else ''}.")
+            self._stopping.wait(0.25)
+
+    def _slots(self, spec: BuilderSpec) -> int:
+        if self._stopping.is_set():
+            raise _Undone("The sweep was stopped.")
+        lost = EnvironmentFault("The Dask scheduler is gone. Once it is back, the same command resumes the sweep.")
+        if self._client.status != "running":
+            raise lost
+        try:
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+        except (OSError, RuntimeError, AttributeError, KeyError, CancelledError):
+            raise lost from None
+        return sum(
+            min([worker["nthreads"], *(int(worker["resources"].get(name, 0) // need) for name, need in spec.resources)])
+            for worker in workers
+        )

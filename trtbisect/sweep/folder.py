@@ -1,0 +1,47 @@
+"""Claiming a sweep's output folder."""
+
+from __future__ import annotations
+
+import fcntl
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from trtbisect.errors import InputError
+from trtbisect.sweep.history import History
+
+_HISTORY, _LOCK = "history.sqlite", "sweep.lock"
+
+
+@contextmanager
+def claimed_for_sweep(output: Path) -> Iterator[tuple[History, Path]]:
+    """Yields the history and a scratch folder. Trouble with either inside the block becomes an InputError."""
+    scratch = output.absolute() / "scratch"
+    try:
+        is_ours = (output / _HISTORY).exists() or (output / _LOCK).exists()
+        if not is_ours and output.exists() and (not output.is_dir() or any(output.iterdir())):
+            raise InputError(f"{output} holds other files; give -o a new or empty folder, or that of an earlier sweep")
+        output.mkdir(parents=True, exist_ok=True)
+        with (output / _LOCK).open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another sweep is using {output}; wait for it, or choose another with -o") from None
+            with closing(History(output / _HISTORY)) as history:
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir()
+                try:
+                    yield history, scratch
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
+    except BrokenPipeError:
+        raise
+    except (OSError, sqlite3.OperationalError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"cannot write to {output}: {reason}; free it, or choose another folder with -o") from error
+    except sqlite3.DatabaseError as error:
+        raise InputError(
+            f"{output / _HISTORY} is damaged ({error}); restore it, or move it away to start a new history"
+        ) from error

@@ -1,0 +1,94 @@
+"""Groups failures by cause, and reduces one of each group."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trtbisect import api
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.sweep.cells import Cell, Key, Result, Task
+from trtbisect.sweep.history import Reduction
+
+_URGENCY = ("regressed", "changed", "new", "same", "flaky")
+
+
+@dataclass(frozen=True)
+class Group:
+    id: str
+    tasks: list[Task]
+    """The first is the one to reduce: the smallest model among the most urgent."""
+    first: Result
+
+
+@dataclass(frozen=True)
+class Job:
+    group: str
+    task: Task
+    budget: float
+    unfinished: Reduction
+    """The record to complete."""
+
+
+def is_expected(cell: Cell, result: Result) -> bool:
+    if result.failure is None or cell.expected_failure is None:
+        return False
+    return re.search(cell.expected_failure, f"{result.failure['kind']}: {result.cause}") is not None
+
+
+def group_failures(tasks: Sequence[Task], results: Mapping[Key, Result]) -> list[Group]:
+    """The most urgent first, and the largest among equals."""
+    members = defaultdict(list)
+    for task in tasks:
+        result = results[task.cell.key]
+        if result.status == "fails" and result.group and not is_expected(task.cell, result):
+            members[hashlib.sha256(result.group.encode(errors="replace")).hexdigest()[:10]].append(task)
+    groups = []
+    for name, alike in members.items():
+        alike.sort(key=lambda task: (_URGENCY.index(results[task.cell.key].change), task.files.size))
+        groups.append(Group(name, alike, results[alike[0].cell.key]))
+    return sorted(groups, key=lambda group: (_URGENCY.index(group.first.change), -len(group.tasks), group.id))
+
+
+def needs_reducing(group: Group, earlier: Reduction | None, run: int, output: Path) -> bool:
+    if earlier is None or earlier.status == "environment":
+        return True
+    if earlier.nodes is not None and not (output / earlier.folder / "report.json").exists():
+        return True
+    if earlier.run == run or group.first.change not in ("regressed", "changed", "new"):
+        return False
+    # A repro from another release may no longer fail, and a regression is reported against this one.
+    return earlier.status != "reduced" or (group.first.change != "new" and earlier.tensorrt != group.first.tensorrt)
+
+
+def job_for(group: Group, run: int, budget: float) -> Job:
+    task = group.tasks[0]
+    record = Reduction(run, f"repros/{run}-{group.id}", task.cell.key.model, group.first.tensorrt, "error")
+    return Job(group.id, task, budget, record)
+
+
+def reduce_group(job: Job, folder: Path, jobs: int | None) -> Reduction:
+    """Whatever goes wrong is this group's result, so that the others go on."""
+    cell = job.task.cell
+    try:
+        report = api.reduce(
+            cell.path,
+            cell.settings.flags(),
+            output=folder,
+            python=cell.builder.python,
+            trtexec=cell.builder.trtexec,
+            timeout=cell.timeout,
+            budget=job.budget,
+            jobs=jobs,
+        ).report
+    except (InputError, EnvironmentFault, OSError) as error:
+        return replace(job.unfinished, status="environment", error=str(error))
+    except Exception:
+        return replace(job.unfinished, error=traceback.format_exc())
+    nodes = report["repro"] and report["repro"]["nodes"]
+    return replace(job.unfinished, status=report["status"], nodes=nodes, error=report["environment_fault"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -12,16 +13,18 @@ from trtbisect.bisect.journal import Journal
 from trtbisect.bisect.lab import Lab, OutOfTime, Trial
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Builder, Outcome
+from trtbisect.diagnose.bench import Bench
 from trtbisect.diagnose.machine import MachineCheck
 from trtbisect.diagnose.rewrite_check import check_precision, precision_of
 from trtbisect.errors import EnvironmentFault
 from trtbisect.files import write_file
 from trtbisect.graph.loader import load_graph
+from trtbisect.graph.protos import all_names
 from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
 from trtbisect.options import Options
 from trtbisect.report.document import Json, fault_folder, report_document
-from trtbisect.report.findings import Findings
+from trtbisect.report.findings import Diagnosis, Findings
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_checkpoint, save_model, save_script
 from trtbisect.strategies.baseline import blamed_part, build_whole, with_plugin_types
@@ -101,9 +104,37 @@ class Pipeline:
             findings.notes.append("The repro did not fail the same way in a fresh process, so do not rely on it.")
         elif not (findings.precision and findings.precision.rewrite_at_fault):
             findings.status = "reduced"
+        self._write_script()
         self._write_report()
-        if findings.status == "reduced" and options.all_faults:
-            self._find_other_faults(isolation, original, repro)
+        if findings.status == "reduced":
+            self._follow_up(isolation, source, original, repro)
+
+    def _follow_up(self, isolation: Isolation, source: Candidate, original: Candidate, repro: Repro) -> None:
+        """What comes after a confirmed repro. The bundle is written even when the budget ends the rest."""
+        options, findings, lab = self._options, self._findings, isolation.lab
+        try:
+            if options.all_faults:
+                self._find_other_faults(isolation, original, repro)
+            if options.workarounds:
+                from trtbisect.diagnose.workarounds import diagnose
+
+                # The full model's log has the sizes that the full model asked for.
+                failure = findings.failure or repro.failure
+                bench = Bench(
+                    lab, failure, all_names(original.graph.model.graph), max(options.repeat, repro.passes_to_trust)
+                )
+                findings.diagnosis = Diagnosis()
+                diagnose(findings.diagnosis, bench, isolation.runtime, self._folder, source, original, repro.case)
+        except OutOfTime:
+            lab.abandon()
+            findings.notes.append(
+                "The budget ran out after the repro was confirmed. The same command resumes with the rest."
+            )
+        if importlib.util.find_spec("trtbisect.report.bundle"):
+            from trtbisect.report.bundle import write_bundle
+
+            with self._meter.during("report"):
+                write_bundle(findings, self._folder, lab, isolation.runtime, self._meter, anonymize=options.anonymize)
 
     def _load(self) -> Candidate:
         """Reads the model before asking the builder for anything, so that bad input is reported as such."""
@@ -160,7 +191,13 @@ class Pipeline:
         self._findings.repro = repro
         self._meter.count_nodes(repro.case.graph.node_count)
         save_checkpoint(repro.case, self._folder.root / "repro.onnx")
+        self._write_script()
         self._write_report()
+
+    def _write_script(self) -> None:
+        findings = self._findings
+        assert findings.repro and findings.toolchain
+        save_script(findings.repro, findings.toolchain, findings.timeout, self._folder.root)
 
     def _stop(self, reason: str) -> None:
         """Ends the builds under way, and gives the best case so far its own weights."""
@@ -188,7 +225,5 @@ class Pipeline:
         if findings.status == "partial" and not findings.repro and (root / "report.json").exists():
             return document
         self._take_over_folder()
-        if findings.repro and findings.toolchain:
-            save_script(findings.repro, findings.toolchain, findings.timeout, root)
         write_file(root / "report.json", json.dumps(document, indent=2) + "\n")
         return document

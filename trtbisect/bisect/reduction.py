@@ -91,7 +91,13 @@ class Reduction:
         target = self.original_failure
         if trial.outcome.passed:
             return Verdict.PASSED
-        if trial.outcome.cancelled or (trial.outcome.timed_out and target and target.kind != "timeout"):
+        outcome = trial.outcome
+        if outcome.matched:
+            return Verdict.SAME
+        ended = outcome.exit_code is not None or outcome.signal is not None
+        if outcome.cancelled or (outcome.inconclusive and not ended):
+            return Verdict.UNKNOWN
+        if outcome.timed_out and target and target.kind != "timeout":
             return Verdict.UNKNOWN
         if trial.failure is None or trial.failure.kind == "environment":
             return Verdict.DIFFERENT

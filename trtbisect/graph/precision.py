@@ -22,6 +22,7 @@ from trtbisect.graph.protos import (
 )
 
 SUFFIXES: dict[int, str] = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_NAMES: dict[int, str] = {
     TensorProto.FLOAT: "tensor(float)",
     TensorProto.FLOAT16: "tensor(float16)",
@@ -43,8 +44,7 @@ def lower(graph: Graph, elem_type: int, keep: Collection[str] = (), *, interface
 
 def widen(graph: Graph, keys: Collection[str] | None = None, *, interface: bool = False) -> Graph:
     """Computes the nodes with these keys, or all, in fp32. Inputs and outputs change only with `interface`."""
-    halves = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-    return _Retyping(graph, halves, TensorProto.FLOAT, lambda node: keys is None or node_key(node) in keys).run(
+    return _Retyping(graph, HALVES, TensorProto.FLOAT, lambda node: keys is None or node_key(node) in keys).run(
         interface
     )
 

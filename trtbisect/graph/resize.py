@@ -44,6 +44,17 @@ def pin(graph: Graph, axes: Collection[Axis], bound: str = "opt") -> Graph | Non
     return rechecked(graph, graph.with_shapes(model, (shape for name, shape in shapes.items() if name not in static)))
 
 
+def unpin(graph: Graph) -> Graph | None:
+    """Makes the first axis of each static data input dynamic, with a range of its one size."""
+    model, shapes = copied(graph.model), []
+    for value in model.graph.input:
+        dims = graph.facts[value.name].points[MAX].dims
+        if value.name in graph.inputs and len(dims) > 1 and value.name not in graph.shapes:
+            value.type.tensor_type.shape.dim[0].dim_param = f"{value.name}_dim0"
+            shapes.append(ShapeRange(value.name, dims, dims, dims))
+    return rechecked(graph, graph.derive(model, shapes)) if shapes else None
+
+
 def cap(graph: Graph, axes: Collection[Axis], size: int) -> list[ShapeRange]:
     """The graph's ranges with no bound of these axes above `size`."""
     return [
@@ -53,17 +64,17 @@ def cap(graph: Graph, axes: Collection[Axis], size: int) -> list[ShapeRange]:
 
 def sizes_in_use(graph: Graph) -> list[int]:
     """The sizes above 1 among the dimensions of inputs and weights, the largest first."""
-    sizes = {size for name in graph.inputs for size in graph.facts[name].points[MAX].dims}
+    sizes = {size for name in _data_inputs(graph) for size in graph.facts[name].points[MAX].dims}
     sizes.update(size for tensor in all_tensors(graph.model) if not _holds_sizes(tensor) for size in tensor.dims)
     return sorted(sizes - {0, 1}, reverse=True)
 
 
 def shrink(graph: Graph, old: int, new: int) -> Graph | None:
     """Changes one size everywhere, so that dimensions that were equal stay so. Weights keep their leading values."""
-    model = copied(graph.model)
+    model, fixed = copied(graph.model), graph.inputs.keys() - _data_inputs(graph)
     for scope in all_graphs(model.graph):
         for value in scope.input:
-            for dim in value.type.tensor_type.shape.dim:
+            for dim in value.type.tensor_type.shape.dim if value.name not in fixed else ():
                 if dim.dim_value == old:
                     dim.dim_value = new
     stored = [(tensor, tensor.name) for scope in all_graphs(model.graph) for tensor in scope.initializer]
@@ -93,6 +104,11 @@ def shrink(graph: Graph, old: int, new: int) -> Graph | None:
         if size == old and None in graph.facts[name].dims
     ]
     return rechecked(graph, graph.with_shapes(model, cap(graph, axes, new)))
+
+
+def _data_inputs(graph: Graph) -> set[str]:
+    """The length of a shape tensor is a rank, not a size."""
+    return {name for name in graph.inputs if not graph.facts[name].has_value}
 
 
 def _holds_sizes(tensor: TensorProto) -> bool:

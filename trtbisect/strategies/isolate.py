@@ -35,6 +35,11 @@ class Repro:
     attempts: int = 0
     """It failed the same way in `failed` of this many repeated builds."""
 
+    @property
+    def passes_to_trust(self) -> int:
+        """How many passes in a row show that something else does not have this failure."""
+        return _passes_to_trust(self.failed / self.attempts) if 0 < self.failed < self.attempts else 1
+
 
 @dataclass(frozen=True)
 class Isolation:
@@ -57,9 +62,11 @@ class Isolation:
             if reduction.failure:
                 minimize(reduction)
                 if not external_bytes(reduction.graph.model, reduction.graph.store.folder):
-                    reduction.wait_for_any([self._confirmation(reduction, 0, None).future])
-                for number in range(_sample_size(reduction)):
-                    reduction.wait_for_any([self._repetition(reduction, number).future])
+                    with self.lab.meter.during("confirm"):
+                        reduction.wait_for_any([self._confirmation(reduction, 0, None).future])
+                with self.lab.meter.during("repeats"):
+                    for number in range(_sample_size(reduction)):
+                        reduction.wait_for_any([self._repetition(reduction, number).future])
         return reduction.original_failure
 
     def isolate(
@@ -104,9 +111,9 @@ class Isolation:
             # Flaky, so the passes so far proved nothing.
             failed, attempts = self._sample(reduction, _RATE_SAMPLES)
             if failed:
-                rate = failed / (attempts + 1)
-                for repeats in (1 / rate, math.log(_MISS_CHANCE) / math.log(1 - rate)):
-                    reduction.rigour = replace(reduction.rigour, repeats=max(self.repeats, math.ceil(repeats)))
+                rate = failed / (attempts + 1)  # Counts the pass that gave it away, so it is below 1.
+                for repeats in (math.ceil(1 / rate), _passes_to_trust(rate)):
+                    reduction.rigour = replace(reduction.rigour, repeats=max(self.repeats, repeats))
                     locate(reduction)
                     minimal = minimize(reduction)
                 failed, attempts = self._sample(reduction, _RATE_SAMPLES)
@@ -142,6 +149,10 @@ class Isolation:
 
 def same_fault(first: Failure, second: Failure, model: Candidate) -> bool:
     return is_same(first, second, all_names(model.graph.model.graph))
+
+
+def _passes_to_trust(rate: float) -> int:
+    return math.ceil(math.log(_MISS_CHANCE) / math.log(1 - rate))
 
 
 def _best_of(reduction: Reduction) -> Repro:

@@ -1,0 +1,175 @@
+"""The benchmark's suites. Each prints a Markdown table and returns whether every result was exact."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from models.cases import CASES, CLASSIC, Case
+from models.haystack import haystack, shuffled
+from models.kernels import KERNELS
+from scripts.bench.contest import Contest
+from scripts.bench.logs import FILLERS, explain_large_log
+from scripts.bench.scale import driver_cost, write_heavy_model
+
+_RTX = [name for name, case in CASES.items() if case.release != CLASSIC]
+# One of each sort: a compiler check, a limit, a setting, a parser error, and nodes that fail only together.
+_SAMPLE = ("dilated_deconv", "topk_over_limit", "attention_workspace", "scatter_nd_add", "int8_qdq_conv")
+Entry = tuple[str, Case, onnx.ModelProto]
+
+
+@dataclass(frozen=True)
+class Setup:
+    environments: Path
+    """Holds rtx1.4, rtx1.5 and rtx1.6, as scripts/test makes them."""
+    classic_python: str
+    seed: int
+    only: tuple[str, ...]
+    with_polygraphy: bool
+
+    def python(self, release: str) -> str:
+        if release == CLASSIC:
+            return self.classic_python
+        path = self.environments / f"rtx{release}" / "bin" / "python"
+        return sys.executable if release == "1.7" else str(path.absolute())
+
+    def chosen(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self.only or name in self.only]
+
+
+def corpus(setup: Setup) -> bool:
+    """Every kernel that fails on TensorRT-RTX, in 1,000 nodes."""
+    names = [name for name in setup.chosen(_RTX) if not CASES[name].alone]
+    return _race(setup, ((name, CASES[name], haystack([name], 50, setup.seed)) for name in names))
+
+
+def seeds(setup: Setup) -> bool:
+    """Every RTX case on three more seeds, for exactness alone."""
+    _head("Case", "Planted", "Nodes left on each seed")
+    exact = True
+    for name in setup.chosen(_RTX):
+        case, left = CASES[name], []
+        for seed in (1, 2, 3)[: 1 if case.alone else 3]:
+            with _contest(setup, case, KERNELS[name]() if case.alone else haystack([name], 50, seed)) as contest:
+                left.append(contest.trtbisect("--no-workarounds").nodes)
+        exact &= all(nodes is not None and nodes <= case.nodes for nodes in left)
+        _row(f"`{name}`", case.nodes, ", ".join(map(str, left)))
+    return exact
+
+
+def reordered(setup: Setup) -> bool:
+    """The haystack in a random topological order."""
+    entries = ((name, CASES[name], shuffled(haystack([name], 50, setup.seed))) for name in setup.chosen(_SAMPLE))
+    return _race(setup, entries)
+
+
+def resnet(setup: Setup) -> bool:
+    """Kernels planted in ResNet-50."""
+    from models.published import in_resnet
+
+    return _race(setup, ((name, CASES[name], in_resnet(name, setup.seed)) for name in setup.chosen(_SAMPLE)))
+
+
+def minilm(setup: Setup) -> bool:
+    """Kernels planted in all-MiniLM-L6-v2, which has dynamic shapes."""
+    from models.published import in_minilm
+
+    return _race(setup, ((name, CASES[name], in_minilm(name, setup.seed)) for name in setup.chosen(_SAMPLE)))
+
+
+def published(setup: Setup) -> bool:
+    """Models that fail as they are published, with no flags."""
+    from models.published import download
+
+    _head("Model", "RTX", "Nodes", "Nodes left", "Builds", "Seconds")
+    exact = True
+    for name, release, cause in (
+        ("piper", "1.7", "NonZero"),
+        ("kokoro", "1.5", "has no runners"),
+        ("kokoro", "1.7", "NonZero"),
+        ("minilm-quantized", "1.7", "Non-zero zero point"),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            contest = Contest(download(name), Case(cause, 3), setup.python(release), Path(folder))
+            score = contest.trtbisect("--no-workarounds", shapes=False)
+        exact &= score.nodes is not None and score.nodes <= 3
+        _row(name, release, len(onnx.load(contest.model).graph.node), score)
+    return exact
+
+
+def gpu(setup: Setup) -> bool:
+    """Classic TensorRT 8.5 on a GPU, in 10 blocks."""
+    names = [name for name in setup.chosen(CASES) if CASES[name].release == CLASSIC and not CASES[name].alone]
+    return _race(setup, ((name, CASES[name], haystack([name], 10, setup.seed)) for name in names))
+
+
+def scale(setup: Setup) -> bool:
+    """The driver's own cost."""
+    _head("Model", "Nodes left", "Seconds", "Driver CPU seconds", "Driver peak MiB")
+    models: dict[str, Callable[[Path], None]] = {
+        "1,000 nodes": lambda path: onnx.save(haystack(["dilated_deconv"], 50, setup.seed), path),
+        "10,000 nodes": lambda path: onnx.save(haystack(["dilated_deconv"], 500, setup.seed), path),
+        "3 GiB of external weights": lambda path: write_heavy_model(path, "dilated_deconv", 3),
+    }
+    exact = True
+    for label, write in models.items():
+        with tempfile.TemporaryDirectory() as folder:
+            write(model := Path(folder, "model.onnx"))
+            cost = driver_cost(model, Path(folder, "out"), sys.executable)
+        exact &= cost.nodes == 1
+        _row(label, cost.nodes, f"{cost.seconds:.1f}", f"{cost.cpu_seconds:.2f}", f"{cost.peak_mib:.0f}")
+    return exact
+
+
+def logs(setup: Setup) -> bool:
+    """`trtbisect explain` on 200 MB."""
+    _head("Log", "Seconds", "Peak MB")
+    for shape in FILLERS:
+        cost = explain_large_log(shape)
+        _row(shape, f"{cost.seconds:.1f}", f"{cost.peak_mb:.0f}")
+    return True
+
+
+SUITES = {suite.__name__: suite for suite in (corpus, seeds, reordered, resnet, minilm, published, scale, logs, gpu)}
+
+
+def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
+    columns = ["Case (planted)", "Floor s", "Nodes", "Builds", "Seconds"]
+    _head(*columns, *(["Polygraphy nodes", "Builds", "Seconds", "Speed-up"] if setup.with_polygraphy else []))
+    exact, speedups = True, []
+    for name, case, model in entries:
+        with _contest(setup, case, model) as contest:
+            floor, ours = contest.floor(), contest.trtbisect("--no-workarounds")
+            exact &= ours.nodes is not None and ours.nodes <= case.nodes
+            cells = [f"`{name}` ({case.nodes})", f"{floor:.1f}", str(ours)]
+            if setup.with_polygraphy:
+                theirs = contest.polygraphy()
+                speedups.append(theirs.seconds / ours.seconds)
+                cells += [str(theirs), f"{speedups[-1]:.1f}"]
+        _row(*cells)
+    if speedups:
+        print(f"\nSpeed-up: geometric mean {statistics.geometric_mean(speedups):.1f}, least {min(speedups):.1f}.")
+    return exact
+
+
+@contextmanager
+def _contest(setup: Setup, case: Case, model: onnx.ModelProto) -> Iterator[Contest]:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "model.onnx"))
+        yield Contest(path, case, setup.python(case.release), Path(folder))
+
+
+def _head(*columns: str) -> None:
+    _row(*columns)
+    _row(*["---"] * len(columns))
+
+
+def _row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,156 @@
+"""Ways around a failure, in families. Each remedy applies to the failing part and to the full model alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onnx import TensorProto
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.builders.base import Toolchain
+from trtbisect.diagnose.bench import Bench
+from trtbisect.diagnose.changes import Change
+from trtbisect.diagnose.site import Site
+from trtbisect.graph.cut import describe
+from trtbisect.graph.index import Graph
+from trtbisect.graph.precision import HALVES, widen
+from trtbisect.graph.protos import all_nodes, copied, is_op, node_key
+from trtbisect.graph.rewrites import control_flow, operators, simplify
+from trtbisect.graph.runtime import Runtime
+from trtbisect.strategies.precision import as_built
+
+Rewrite = Callable[[Graph, Collection[str]], Graph | None]
+_MOST_TENSORS = 8
+_MOST_NODES = 48
+
+
+@dataclass(frozen=True)
+class Remedy:
+    action: str
+    """A sentence, with {nodes} where the nodes that it applies to belong."""
+    apply: Callable[[Candidate, set[str]], Candidate | None]
+    """From the user's model, or a part of it, to the case for the builder."""
+    keys: frozenset[str] = frozenset()
+    rewrite: Rewrite | None = None
+    """The part of `apply` that claims to keep the results."""
+
+
+def from_change(change: Change, toolchain: Toolchain) -> Remedy:
+    def apply(case: Candidate, _: set[str]) -> Candidate:
+        case = case.with_settings(change.apply(case.settings))
+        if change.setting == "precision" and _is_strongly_typed(case, toolchain) and _half_nodes(case.graph):
+            case = case.with_graph(widen(case.graph))
+        return as_built(case, toolchain)
+
+    if change.setting == "precision":
+        return Remedy(f"Build in {change.value}.", apply)
+    return Remedy(
+        f"Set {change.value}." if change.setting == "together" else f"Set {change.setting} to {change.value}.", apply
+    )
+
+
+def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
+    """The fewest nodes to keep in fp32 while the rest stays in half precision."""
+    graph, settings = site.part.graph, site.part.settings
+    apply = partial(_keep_in_fp32, toolchain=bench.lab.toolchain)
+    halves = _half_nodes(graph)
+    # Sizes computed in half precision are wrong above 2,048, whether or not they build.
+    if arithmetic := [key for key in halves if key in graph.shape_tensors]:
+        yield Remedy("Compute the shape arithmetic in fp32: {nodes}.", apply, frozenset(arithmetic))
+    lowered = _nodes_with(graph, (TensorProto.FLOAT,)) if settings.fp16 or settings.bf16 or settings.int8 else []
+    eligible = list(dict.fromkeys([*halves, *lowered]))
+
+    def builds(keys: list[str]) -> bool:
+        return bool(keys) and bench.probe_one(apply(site.part, set(keys))).builds
+
+    keys = next(filter(builds, ([key for key in eligible if key in site.culprits], eligible[:_MOST_NODES])), [])
+    for key in list(keys):
+        if builds(rest := [other for other in keys if other != key]):
+            keys = rest
+    if keys:
+        yield Remedy("Keep in fp32, and the rest as it is: {nodes}.", apply, frozenset(keys))
+
+
+def fusion_breaks(site: Site, toolchain: Toolchain) -> Iterator[Remedy]:
+    def apply(case: Candidate, keys: set[str]) -> Candidate | None:
+        graph = case.graph
+        names = [key for key in graph.keys if key in keys and key not in graph.outputs]
+        if not names or len(case.settings.output_formats) > 1:
+            return None
+        model = copied(graph.model)
+        model.graph.output.extend(describe(name, graph.facts[name]) for name in names)
+        return as_built(case.with_graph(graph.derive(model)), toolchain)
+
+    graph = site.part.graph
+    nodes = [index for index, key in enumerate(graph.keys) if key in site.culprits]
+    tensors = [*(graph.keys[index] for index in nodes), *(name for index in nodes for name in graph.reads[index])]
+    inner = [name for name in dict.fromkeys(tensors) if name in graph.keys and not graph.facts[name].has_value]
+    action = "Break the fusion by marking as an extra output the result of {nodes}."
+    yield from (Remedy(action, apply, frozenset([name])) for name in inner[:_MOST_TENSORS])
+    if 1 < len(inner) <= _MOST_NODES:
+        yield Remedy(action, apply, frozenset(inner))
+
+
+def rewrites(site: Site, toolchain: Toolchain, runtime: Runtime) -> Iterator[Remedy]:
+    catalogue: list[tuple[str, Rewrite]] = [
+        ("Remove what changes nothing among {nodes}.", simplify.remove_no_ops),
+        ("Fold the constants among {nodes}.", partial(simplify.fold_constants, runtime=runtime)),
+        ("Split the inputs into groups in {nodes}.", operators.split_wide_nodes),
+        ("Replace the dilation by zeros in the kernel of {nodes}.", operators.spread_dilated_kernels),
+        ("Take the final state from the output sequence of {nodes}.", operators.take_state_from_sequence),
+        ("Spell out in simpler operators {nodes}.", operators.expand_composites),
+        ("Unroll {nodes}.", control_flow.unroll_loops),
+        ("Compute both branches and select with Where in {nodes}.", control_flow.select_instead_of_branching),
+    ]
+    graph = site.part.graph
+    for keys in (site.culprits, graph.keys):
+        for action, rewrite in catalogue:
+            if rewritten := rewrite(graph, keys):
+                touched = _touched(graph, rewritten, keys)
+                yield Remedy(action, partial(_rewritten, rewrite, toolchain), touched, rewrite)
+
+
+def _touched(before: Graph, after: Graph, keys: Collection[str]) -> frozenset[str]:
+    remaining = {(node.name, node.op_type, tuple(node.output)) for node in after.nodes}
+    gone = (node for node in before.nodes if (node.name, node.op_type, tuple(node.output)) not in remaining)
+    return frozenset(map(node_key, gone)).intersection(keys)
+
+
+def _rewritten(rewrite: Rewrite, toolchain: Toolchain, case: Candidate, keys: set[str]) -> Candidate | None:
+    graph = rewrite(case.graph, keys)
+    return as_built(case.with_graph(graph), toolchain) if graph else None
+
+
+def _keep_in_fp32(case: Candidate, keys: set[str], toolchain: Toolchain) -> Candidate | None:
+    if own := keys.intersection(_half_nodes(case.graph)):
+        case = case.with_graph(widen(case.graph, own))
+    settings = case.settings
+    if _is_strongly_typed(case, toolchain) or not (settings.fp16 or settings.bf16 or settings.int8):
+        return as_built(case, toolchain, keep=keys)
+    names = [node.name for node in all_nodes(case.graph.nodes) if node_key(node) in keys]
+    if not all(names) or any("," in name for name in names):
+        return None
+    precisions = tuple({**dict(settings.layer_precisions), **dict.fromkeys(names, "fp32")}.items())
+    return case.with_settings(replace(settings, layer_precisions=precisions, precision_constraints="obey"))
+
+
+def _is_strongly_typed(case: Candidate, toolchain: Toolchain) -> bool:
+    return toolchain.strongly_typed or case.settings.strongly_typed
+
+
+def _half_nodes(graph: Graph) -> list[str]:
+    return _nodes_with(graph, HALVES)
+
+
+def _nodes_with(graph: Graph, elem_types: Collection[int]) -> list[str]:
+    """The keys of the nodes that read or write one of these types."""
+    return [
+        node_key(node)
+        for node in all_nodes(graph.nodes)
+        if not is_op(node, "Constant", "Shape", "Size")
+        and any(
+            name in graph.facts and graph.facts[name].elem_type in elem_types for name in (*node.input, *node.output)
+        )
+    ]

@@ -1,0 +1,54 @@
+"""The failing part of the user's model at its real size, where a workaround can be tried cheaply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.diagnose.bench import Bench
+from trtbisect.graph.cut import cut
+from trtbisect.graph.index import Graph
+from trtbisect.graph.locality import Locality
+from trtbisect.graph.protos import is_op
+from trtbisect.strategies.other_faults import culprits, with_repetitions
+from trtbisect.strategies.precision import as_built
+
+
+@dataclass(frozen=True)
+class Site:
+    """Both models are as the user gave them, before any precision rewrite."""
+
+    whole: Candidate
+    part: Candidate
+    """Fails as `whole` does. It is `whole` when nothing smaller was found."""
+    culprits: list[str]
+    """The keys of the repro's nodes."""
+
+    def everywhere(self, keys: set[str]) -> set[str]:
+        """These nodes, and those that play the same part in other blocks."""
+        graph = self.whole.graph
+        nodes = [index for index, key in enumerate(graph.keys) if key in keys]
+        return keys | {graph.keys[index] for index in with_repetitions(graph, nodes)}
+
+
+def find_site(bench: Bench, source: Candidate, built: Graph, repro: Graph) -> Site:
+    """The repro itself will not do: its sizes are shrunk and its nodes bypassed."""
+    graph, locality = source.graph, Locality(source.graph)
+    names = [_source_name(built, graph, built.keys[index]) for index in culprits(built, repro)]
+    nodes = list(dict.fromkeys(graph.producer[name] for name in names if name in graph.producer))
+    keys = [graph.keys[index] for index in nodes]
+    for extra in (2, 8, 32) if nodes else ():
+        part = cut(graph, locality.supported(locality.around(nodes, len(nodes) + extra)), idle=False)
+        if part and len(part.nodes) < len(graph.nodes):
+            case = source.with_graph(part)
+            if bench.probe_one(as_built(case, bench.lab.toolchain)).effect == "fails":
+                return Site(source, case, keys)
+    return Site(source, source, keys)
+
+
+def _source_name(built: Graph, source: Graph, name: str) -> str:
+    """The precision rewrite renames a graph output, so that a Cast back to fp32 can take its name."""
+    if name in source.producer:
+        return name
+    casts = (built.keys[index] for index in built.consumers.get(name, ()) if is_op(built.nodes[index], "Cast"))
+    return next((key for key in casts if key in source.outputs), name)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trtbisect.bisect.meter import Meter
 from trtbisect.failure.advice import next_step
 from trtbisect.report.findings import Diagnosis, Findings, Workaround
+from trtbisect.settings import Settings
 
 if TYPE_CHECKING:
     from trtbisect.strategies.isolate import Repro
@@ -25,6 +26,7 @@ def fault_folder(number: int) -> str:
 def report_document(findings: Findings, meter: Meter) -> Json:
     toolchain, failure, repro = findings.toolchain, findings.failure, findings.repro
     diagnosis = findings.diagnosis or Diagnosis()
+    anonymous = dict(enumerate(findings.anonymous_settings, 1))
     return {
         "schema_version": SCHEMA_VERSION,
         "status": findings.status,
@@ -35,7 +37,9 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "precision": findings.precision and asdict(findings.precision),
         "failure": failure and failure.to_json(),
         "next_step": failure and next_step(failure),
-        "repro": repro and _repro(repro, "repro.onnx"),
+        "repro": repro and _repro(repro, "repro.onnx", anonymous.get(1)),
+        "anonymous": bool(anonymous),
+        "nearest": findings.nearest and {"model": "nearest/repro.onnx", "difference": findings.nearest},
         "needs": diagnosis.needs,
         "matrix": [
             {"setting": row.setting, "value": row.value, "effect": row.effect, "detail": row.detail}
@@ -45,7 +49,10 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "workarounds": [_workaround(workaround) for workaround in diagnosis.workarounds],
         "tried": [_workaround(workaround) for workaround in diagnosis.tried],
         "other_faults": [
-            {"failure": other.failure.to_json(), "repro": _repro(other, f"{fault_folder(number)}/repro.onnx")}
+            {
+                "failure": other.failure.to_json(),
+                "repro": _repro(other, f"{fault_folder(number)}/repro.onnx", anonymous.get(number)),
+            }
             for number, other in enumerate(findings.other_faults, 2)
         ],
         "notes": findings.notes,
@@ -53,7 +60,7 @@ def report_document(findings: Findings, meter: Meter) -> Json:
     }
 
 
-def _repro(repro: Repro, model: str) -> Json:
+def _repro(repro: Repro, model: str, anonymous_settings: Settings | None) -> Json:
     from trtbisect.graph.protos import all_nodes, node_key
 
     nodes = list(all_nodes(repro.case.graph.nodes))[:_MOST_LISTED_NODES]
@@ -61,7 +68,7 @@ def _repro(repro: Repro, model: str) -> Json:
         "model": model,
         "nodes": repro.case.graph.node_count,
         "minimal": repro.minimal,
-        "flags": repro.case.settings.flags(),
+        "flags": (anonymous_settings or repro.case.settings).flags(),
         "confirmed": repro.confirmed,
         "failed": repro.failed,
         "attempts": repro.attempts,

@@ -92,6 +92,10 @@ class Findings:
     repro: Repro | None = None
     other_faults: list[Repro] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
+    nearest: str | None = None
+    """How the model in nearest/, which builds, differs from the repro."""
+    anonymous_settings: list[Settings] = field(default_factory=list)
+    """Those of each repro, the main one first, once --anonymize has replaced its file."""
     environment_fault: str | None = None
     """What is wrong with the machine, and the fix."""
     notes: list[str] = field(default_factory=list)

@@ -147,7 +147,7 @@ class _Editor:
     def _edit_operator(self, owner: NodeProto | FunctionProto, field: str) -> bool:
         """Whether the operator got a neutral name."""
         operator, domain = getattr(owner, field), owner.domain
-        is_public = onnx.defs.has(operator, domain.replace("ai.onnx", "") and domain) or domain == "com.microsoft"
+        is_public = onnx.defs.has(operator, "" if domain == "ai.onnx" else domain) or domain == "com.microsoft"
         hides = ((domain, operator) in self._functions or not is_public) and self._hides(Part("operator", operator))
         if hides:
             setattr(owner, field, self._name("operator", operator, "Custom"))

@@ -12,7 +12,7 @@ from pathlib import Path
 from trtbisect.errors import InputError
 
 _RESULT_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", "issue.md", "report.html", "bundle.zip")
-_RESULT_FOLDERS = ("faults", "private/workarounds")
+_RESULT_FOLDERS = ("faults", "nearest", "private/workarounds", "private/real")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,17 @@ class Folder:
         """Candidates and their shared weights, for as long as the run lasts."""
         return self.private / "work"
 
+    @property
+    def real_repros(self) -> Path:
+        """Where --anonymize moves the files that it replaces."""
+        return self.private / "real"
+
+    @property
+    def name_map(self) -> Path:
+        return self.private / "names.json"
+
     def clear_results(self) -> None:
+        self.name_map.unlink(missing_ok=True)
         for name in _RESULT_FILES:
             (self.root / name).unlink(missing_ok=True)
         for name in _RESULT_FOLDERS:

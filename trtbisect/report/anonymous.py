@@ -1,0 +1,164 @@
+"""--anonymize: a disguised repro, built again to prove that it fails the same way."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from trtbisect.bisect.candidate import Candidate
+from trtbisect.bisect.lab import Lab, Trial
+from trtbisect.bisect.reduction import is_same
+from trtbisect.graph.anonymize import Disguised, Part, disguise
+from trtbisect.graph.protos import all_names
+from trtbisect.report.findings import Diagnosis, Workaround
+from trtbisect.report.repro_files import save_model
+from trtbisect.report.scrub import without_names
+from trtbisect.settings import Settings
+from trtbisect.strategies.isolate import Repro
+
+_FLAGS_WITH_NAMES = ("--minShapes", "--optShapes", "--maxShapes", "--shapes", "--layerPrecisions", "--calib")
+
+
+class CannotAnonymize(Exception):
+    """Says why, as the end of a sentence."""
+
+
+@dataclass(frozen=True)
+class Anonymous:
+    repro: Repro
+    disguised: Disguised
+    needed: list[Part]
+    """What had to stay real for the failure to stay."""
+
+    def label(self, part: Part, *, real: bool) -> str:
+        names = self.disguised.names
+        name = part.name
+        if not real and part.kind in ("constant", "attribute"):
+            name = names["tensor"].get(name) or names.get("operator", {}).get(name) or "a node"
+        if part.kind != "attribute":
+            return f"{part.kind} {name}"
+        return f"attribute {part.attribute} of {name}" if real else f"an attribute of {name}"
+
+
+def anonymize_repro(repro: Repro, taken: set[str], lab: Lab, target: Path) -> Anonymous:
+    """Writes the anonymous model to `target`. `taken` has the names of the full model."""
+    prover = _Prover(repro, taken, lab, target)
+    if proven := prover.confirm([]):
+        return proven
+    needed = disguise(repro.case.graph, taken).hidden
+    if not needed or not prover.still_fails(needed):
+        if repro.case.settings.calibration:
+            raise CannotAnonymize("the failure needs the calibration cache, which holds real names and scales")
+        raise CannotAnonymize("with neutral names the repro no longer fails the same way, even with its real weights")
+    size = len(needed)
+    while size > 1:
+        size = (min(size, len(needed)) + 1) // 2
+        for chunk in [needed[start : start + size] for start in range(0, len(needed), size)]:
+            rest = [part for part in needed if part not in chunk]
+            if rest and prover.still_fails(rest):
+                needed = rest
+    if proven := prover.confirm(needed):
+        return proven
+    raise CannotAnonymize("the anonymous repro did not fail the same way in a fresh process")
+
+
+class _Prover:
+    def __init__(self, repro: Repro, taken: set[str], lab: Lab, target: Path) -> None:
+        self._repro, self._lab, self._target = repro, lab, target
+        self._taken = taken | all_names(repro.case.graph.model.graph)
+        self._tries = repro.passes_to_trust
+
+    def still_fails(self, keep: Collection[Part]) -> bool:
+        disguised, case = self._disguise(keep)
+        attempts = (f"anonymous {number}" if number else "" for number in range(self._tries))
+        builds = (self._lab.submit(case, self._lab.timeout, attempt=attempt) for attempt in attempts)
+        return any(self._is_same(self._lab.result(build), disguised, case) for build in builds)
+
+    def confirm(self, keep: list[Part]) -> Anonymous | None:
+        lab, (disguised, case) = self._lab, self._disguise(keep)
+        save_model(case, self._target)
+        for number in range(1, self._tries + 1):
+            attempt = f"confirm anonymous {number}"
+            trial = lab.result(
+                lab.submit(case, lab.timeout, attempt=attempt, fresh=True, verbose=True, path=self._target)
+            )
+            if trial.failure and self._is_same(trial, disguised, case):
+                repro = replace(self._repro, case=case, failure=trial.failure, log=trial.outcome.log)
+                return Anonymous(repro, disguised, keep)
+        return None
+
+    def _disguise(self, keep: Collection[Part]) -> tuple[Disguised, Candidate]:
+        case = self._repro.case
+        disguised = disguise(case.graph, self._taken, set(keep))
+        return disguised, Candidate.of(disguised.graph, _renamed(case.settings, disguised))
+
+    def _is_same(self, trial: Trial, disguised: Disguised, case: Candidate) -> bool:
+        # A missing plugin is the same failure under its neutral name.
+        failure, operators = self._repro.failure, disguised.names.get("operator", {})
+        if failure.operator in operators:
+            neutral = operators[failure.operator]
+            failure = replace(failure, operator=neutral, cause=failure.cause.replace(failure.operator, neutral))
+        others = {name for names in disguised.names.values() for pair in names.items() for name in pair}
+        return trial.failure is not None and is_same(trial.failure, failure, self._taken | others, case)
+
+
+def _renamed(settings: Settings, disguised: Disguised) -> Settings:
+    nodes, precisions = disguised.names["node"], dict[str, str]()
+    for layer, precision in settings.layer_precisions:
+        if layer == "*":
+            precisions[layer] = precision
+        elif layer in nodes:
+            precisions[nodes[layer]] = precision
+        else:
+            for real in filter(lambda name: fnmatchcase(name, layer.replace("[", "[[]")), nodes):
+                precisions.setdefault(nodes[real], precision)
+    return replace(settings, layer_precisions=tuple(precisions.items()), calibration=None)
+
+
+def anonymous_diagnosis(diagnosis: Diagnosis, real: Repro, anonymous: Anonymous, names: Mapping[str, str]) -> Diagnosis:
+    """What was measured on the real repro and model, less what could tell about them."""
+
+    real_flags, neutral_flags = (
+        shlex.join(replace(repro.case.settings, shapes=()).flags()) for repro in (real, anonymous.repro)
+    )
+
+    def hide(text: str) -> str:
+        return without_names(text.replace(real_flags, neutral_flags), names)
+
+    def same_model(case: Candidate | None) -> Candidate | None:
+        if case is None or case.content != real.case.content or case.settings.shapes != real.case.settings.shapes:
+            return None
+        return anonymous.repro.case.with_settings(_renamed(case.settings, anonymous.disguised))
+
+    def shared(workarounds: list[Workaround]) -> list[Workaround]:
+        # Another failure's message may print weights, so no outcome or detail of one is passed on.
+        return [
+            Workaround(
+                hide(workaround.description),
+                tuple(flag for flag in workaround.flags if not flag.startswith(_FLAGS_WITH_NAMES)),
+                workaround.model and "rewritten.onnx",
+                workaround.verified,
+            )
+            for workaround in workarounds
+            if not workaround.names_nodes
+        ]
+
+    return Diagnosis(
+        matrix=[
+            replace(
+                row,
+                setting=hide(row.setting),
+                value=hide(row.value),
+                detail=hide(row.detail) if row.effect == "not applicable" else "",
+                case=same_model(row.case),
+            )
+            for row in diagnosis.matrix
+        ],
+        needs=list(map(hide, diagnosis.needs)),
+        thresholds=[replace(limit, quantity=hide(limit.quantity)) for limit in diagnosis.thresholds],
+        workarounds=shared(diagnosis.workarounds),
+        tried=shared(diagnosis.tried),
+    )

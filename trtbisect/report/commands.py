@@ -1,0 +1,152 @@
+"""The commands that reproduce a failure, spelled for the release in use."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trtbisect.builders.base import Toolchain
+from trtbisect.builders.releases import spell_flags
+from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PREVIEWS
+from trtbisect.errors import InputError
+from trtbisect.failure.model import Failure
+from trtbisect.flags import parse_flags
+from trtbisect.settings import Settings
+
+_DATA_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Step:
+    tool: str
+    command: str
+    """Empty when the tool cannot express the case; the remark then says why."""
+    remark: str = ""
+
+
+def shell(words: Iterable[str]) -> str:
+    """One line, whatever the words hold."""
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="replace")
+    return (
+        "$'"
+        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"\\'" else f"\\x{byte:02x}" for byte in data)
+        + "'"
+    )
+
+
+def steps(toolchain: Toolchain, settings: Settings, failure: Failure, folder: str, check: str | None) -> list[Step]:
+    """`folder` holds the repro, relative to the bundle. `check` is the user's own command, if it may be shown."""
+    model = os.path.join(folder, "repro.onnx")
+    found = [
+        Step("Python", shell(["python", os.path.join(folder, "repro.py")]), "Needs TensorRT and nothing else."),
+        trtexec_step(toolchain, settings, model),
+        _polygraphy_step(toolchain, settings, failure, model),
+    ]
+    if toolchain.product != "command":
+        return found
+    untried = "Not tried: the TensorRT behind the command is unknown."
+    own = Step("The reporter's command", "", "It found and confirmed the failure, and is withheld.")
+    if check:
+        filled = re.sub(
+            r"\{model\}|\{flags\}", lambda hole: model if "model" in hole[0] else shell(settings.flags()), check
+        )
+        own = Step(own.tool, filled, "It found and confirmed the failure. Its own files are not in the bundle.")
+    return [own, *(Step(step.tool, step.command, untried if step.command else step.remark) for step in found)]
+
+
+def trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:
+    program = "tensorrt_rtx" if toolchain.product == "TensorRT-RTX" else "trtexec"
+    tool = "trtexec" if program == "trtexec" else "trtexec, which TensorRT-RTX calls tensorrt_rtx"
+    if any("," in name or "'" in name for name in _names(settings)):
+        return Step(tool, "", "Its flags cannot hold a name that has a comma or an apostrophe.")
+    return Step(tool, shell([program, f"--onnx={model}", *spell_flags(settings, toolchain.version)]))
+
+
+def workaround_command(toolchain: Toolchain, flags: Iterable[str], model: str) -> str:
+    try:
+        command = trtexec_step(toolchain, parse_flags(list(flags)).settings, model).command
+    except InputError:  # They name a plugin, which is not here under that name.
+        command = ""
+    return command or shell(["trtexec", f"--onnx={model}", *flags])
+
+
+def _names(settings: Settings) -> list[str]:
+    return [*(shape.name for shape in settings.shapes), *(layer for layer, _ in settings.layer_precisions)]
+
+
+def _polygraphy_step(toolchain: Toolchain, settings: Settings, failure: Failure, model: str) -> Step:
+    if any(name.startswith("-") for name in _names(settings)):
+        return Step("Polygraphy", "", "It would take a name that starts with a dash for a flag.")
+    variables = ["POLYGRAPHY_USE_TENSORRT_RTX=1"] * (toolchain.product == "TensorRT-RTX")
+    variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)
+    if failure.stage in ("load", "run", "accuracy"):
+        action = ["run", model, "--trt", *["--onnxrt"] * (failure.stage == "accuracy")]
+    else:
+        action = ["convert", model, "--convert-to", "trt", "-o", "repro.engine"]
+    lacking = {
+        "the I/O formats": settings.input_formats or settings.output_formats,
+        "the DLA core": settings.dla_core,
+        "forced sparsity": settings.sparsity == "force",
+        "trtexec's made-up int8 ranges": settings.int8 and not settings.calibration,
+        "wildcards in layer names": any("*" in layer for layer, _ in settings.layer_precisions),
+    }
+    left_out = ", ".join(what for what, used in lacking.items() if used)
+    command = shell([*variables, "polygraphy", *action, *_polygraphy_flags(toolchain, settings)])
+    return Step("Polygraphy", command, left_out and f"This leaves out {left_out}, so it may end differently.")
+
+
+def _polygraphy_flags(toolchain: Toolchain, settings: Settings) -> list[str]:
+    switches = {
+        # Polygraphy turns TF32 off unless told, except on TensorRT-RTX.
+        "--tf32": not settings.no_tf32 and toolchain.product != "TensorRT-RTX",
+        "--fp16": settings.fp16,
+        "--bf16": settings.bf16,
+        "--int8": settings.int8,
+        "--strongly-typed": settings.strongly_typed,
+        "--refittable": settings.refit,
+        "--sparse-weights": settings.sparsity in ("enable", "force"),
+        "--use-dla": settings.dla_core is not None,
+        "--allow-gpu-fallback": settings.gpu_fallback,
+    }
+    level = settings.hardware_compatibility
+    values: dict[str, Iterable[object]] = {
+        "--pool-limit": [f"{POOLS[pool].lower()}:{int(mib * 2**20)}" for pool, mib in settings.pools],
+        "--builder-optimization-level": [settings.optimization_level],
+        "--hardware-compatibility-level": [level and COMPATIBILITY_LEVELS.get(level)],
+        "--compute-capabilities": [f"{capability / 10:.1f}" for capability in settings.compute_capabilities],
+        "--plugins": [*settings.static_plugins, *settings.dynamic_plugins],
+        "--calibration-cache": [settings.calibration],
+        "--precision-constraints": [settings.precision_constraints],
+        "--layer-precisions": [
+            f"{layer}:{_DATA_TYPES.get(dtype, dtype)}" for layer, dtype in settings.layer_precisions if "*" not in layer
+        ],
+    }
+    for bound in ("min", "opt", "max"):
+        spelled = [f"{shape.name}:[{','.join(map(str, getattr(shape, bound)))}]" for shape in settings.shapes]
+        values[f"--trt-{bound}-shapes"] = spelled
+    flags = [flag for flag, on in switches.items() if on]
+    for flag, given in values.items():
+        if arguments := [str(value) for value in given if value is not None]:
+            flags += [flag, *arguments]
+    # These two take the whole set, not changes to the default one.
+    if settings.tactic_sources:
+        sources = {**toolchain.tactic_sources, **dict(settings.tactic_sources)}
+        flags += ["--tactic-sources", *(name for name, on in sources.items() if on)]
+    if settings.previews:
+        previews = {**toolchain.previews, **dict(settings.previews)}
+        flags += ["--preview-features", *(_preview_member(name) for name, on in previews.items() if on)]
+    return flags
+
+
+def _preview_member(name: str) -> str:
+    irregular = {spelled: member for member, spelled in PREVIEWS.items()}
+    return irregular.get(name) or re.sub(r"(?<=[a-z])(?=[A-Z\d])", "_", name).upper()

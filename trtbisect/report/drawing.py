@@ -1,0 +1,211 @@
+"""Lays a graph out as boxes and arrows, for the page to draw as SVG."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import grandalf.graphs
+from grandalf.layouts import SugiyamaLayout
+from onnx import AttributeProto, NodeProto
+
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_graphs, all_nodes
+from trtbisect.report import words
+from trtbisect.report.pages import visible
+
+_MOST_NODES = 120
+_MOST_DETAILED_NODES = 12
+_MOST_ARROWS_IN = 8
+_MOST_DETAILS = 6
+_LONGEST_ARROW = 16
+"""In rows. The layout's time grows with the length of its arrows, so a farther source is named instead."""
+_CHARACTER, _LINE, _MARGIN = 7.3, 17, 11
+_WIDEST_TEXT, _WIDEST_ROW = 40, 1000
+_GAP = 28
+
+Spot = tuple[float, float]
+
+
+@dataclass(eq=False)
+class Box:
+    """`w`, `h` and `xy`, its centre, are named as grandalf wants them."""
+
+    kind: Literal["node", "blamed", "tensor"]
+    title: str
+    lines: list[tuple[str, str]]
+    """Each line's role and text."""
+    tip: str
+    depth: int = 0
+    w: float = 0
+    h: float = 0
+    xy: Spot = (0, 0)
+
+    def measure(self) -> None:
+        self.title = words.clipped(_one_line(self.title), _WIDEST_TEXT)
+        self.lines = [(role, words.clipped(_one_line(text), _WIDEST_TEXT)) for role, text in self.lines]
+        widest = max([len(self.title) * 1.12, *(len(text) for _, text in self.lines)])
+        self.w, self.h = round(widest * _CHARACTER + 2 * _MARGIN), _LINE * (1 + len(self.lines)) + _MARGIN
+
+
+@dataclass(eq=False)
+class Arrow:
+    source: Box
+    target: Box
+    leaves_body: bool
+    spots: list[Spot] = field(default_factory=list)
+
+    @property
+    def path(self) -> str:
+        curves = (
+            f"C{x0:.0f} {(y0 + y1) / 2:.0f} {x1:.0f} {(y0 + y1) / 2:.0f} {x1:.0f} {y1:.0f}"
+            for (x0, y0), (x1, y1) in itertools.pairwise(self.spots)
+        )
+        return "M{:.0f} {:.0f}".format(*self.spots[0]) + "".join(curves)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    boxes: list[Box]
+    arrows: list[Arrow]
+    width: int
+    height: int
+    left_out: int
+    """Nodes of a large graph that are not drawn."""
+
+
+def draw(graph: Graph, blamed: Collection[int]) -> Drawing:
+    """`blamed` are positions in the main graph. A large graph is drawn around the first of them."""
+    start = max(0, min(min(blamed, default=0) - _MOST_NODES // 2, len(graph.nodes) - _MOST_NODES))
+    sketch, sources = _Sketch(graph), dict[str, Box]()
+    for index, node in enumerate(graph.nodes[start:], start):
+        sketch.add_node(node, sources, "", index in blamed)
+    for name in [name for name in graph.outputs if name in sources][: 4 * _MOST_ARROWS_IN]:
+        sketch.connect(sources[name], sketch.add_tensor(name, "output"))
+    width, height = _arrange(sketch.boxes, sketch.arrows)
+    left_out = sum(1 for _ in all_nodes(graph.nodes)) - sketch.nodes
+    return Drawing(sketch.boxes, sketch.arrows, round(width), round(height), left_out)
+
+
+class _Sketch:
+    """The nodes of a body are drawn like any other, and lead to the If, Loop or Scan that owns them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._detailed = graph, graph.node_count <= _MOST_DETAILED_NODES
+        self._constants = {tensor.name for scope in all_graphs(graph.model.graph) for tensor in scope.initializer}
+        self.boxes: list[Box] = []
+        self.arrows: list[Arrow] = []
+        self.nodes = 0
+
+    def add_node(self, node: NodeProto, sources: dict[str, Box], place: str, blamed: bool) -> None:
+        if self.nodes >= _MOST_NODES:
+            return
+        self.nodes += 1
+        graph, results = self._graph, list[Box]()
+        reads = list(dict.fromkeys(filter(None, node.input)))
+        tensors = [name for name in reads if name not in self._constants]
+        drawn = tensors[:_MOST_ARROWS_IN]
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                results += self._add_body(attribute, node, sources)
+        details = [f"{name}: {words.constant(graph, name)}" for name in reads if name in self._constants]
+        details += words.attributes(node)
+        types = [f"→ {words.tensor_type(graph, name)}" for name in node.output if name]
+        shown = details[:_MOST_DETAILS] + [f"and {len(details) - _MOST_DETAILS} more"] * (len(details) > _MOST_DETAILS)
+        lines = [("name", words.node_label(node)), *(("detail", text) for text in shown)] if self._detailed else []
+        lines += [("place", place)] * bool(place) + [("place", f"{len(node.input)} inputs")] * (drawn != tensors)
+        tip = "\n".join([f"{node.op_type} {words.node_label(node)}", *details[:20], *types[:20]])
+        box = Box("blamed" if blamed else "node", node.op_type, lines, tip)
+        box.depth = 1 + max((other.depth for other in (*map(sources.get, drawn), *results) if other), default=0)
+        for name in drawn:
+            if name not in sources:
+                sources[name] = self.add_tensor(name, "input" if name in graph.inputs else "from", box.depth - 1)
+            if box.depth - sources[name].depth <= _LONGEST_ARROW:
+                self.connect(sources[name], box)
+            else:
+                lines.append(("detail", f"reads {name}"))
+        for result in results:
+            self.connect(result, box, leaves_body=True)
+        lines += [("type", text) for text in types[:3]]
+        self.boxes.append(box)
+        sources.update(dict.fromkeys(node.output, box))
+
+    def add_tensor(self, name: str, role: str, depth: int = 0) -> Box:
+        kind = words.tensor_type(self._graph, name)
+        self.boxes.append(Box("tensor", name, [("type", kind)], f"{role} {name}\n{kind}", depth))
+        return self.boxes[-1]
+
+    def connect(self, source: Box, target: Box, leaves_body: bool = False) -> None:
+        if not any(arrow.source is source and arrow.target is target for arrow in self.arrows):
+            self.arrows.append(Arrow(source, target, leaves_body))
+
+    def _add_body(self, attribute: AttributeProto, owner: NodeProto, sources: dict[str, Box]) -> list[Box]:
+        body, inner = attribute.g, dict(sources)
+        for node in body.node:
+            self.add_node(node, inner, f"in {owner.op_type}'s {attribute.name}", False)
+        sources.update({name: box for name, box in inner.items() if name in self._graph.inputs})
+        return [inner[value.name] for value in body.output if value.name in inner]
+
+
+def _arrange(boxes: list[Box], arrows: list[Arrow]) -> Spot:
+    """Places the connected parts side by side, in rows, and returns the size of the whole."""
+    for box in boxes:
+        box.measure()
+    vertices = {box: grandalf.graphs.Vertex(box) for box in boxes}
+    for box, vertex in vertices.items():
+        vertex.view = box
+    edges = [grandalf.graphs.Edge(vertices[arrow.source], vertices[arrow.target], data=arrow) for arrow in arrows]
+    left = top = width = height = 0.0
+    for part in grandalf.graphs.Graph(list(vertices.values()), edges).C:
+        own_boxes, own_arrows = [vertex.data for vertex in part.V()], [edge.data for edge in part.E()]
+        _lay_out(part)
+        corners = [
+            (box.xy[0] + side * box.w / 2, box.xy[1] + side * box.h / 2) for box in own_boxes for side in (-1, 1)
+        ]
+        xs, ys = zip(*corners, *(spot for arrow in own_arrows for spot in arrow.spots), strict=True)
+        if left and left + max(xs) - min(xs) > _WIDEST_ROW:
+            left, top = 0, height + _GAP
+        _move(own_boxes, own_arrows, left + 2 - min(xs), top + 2 - min(ys))
+        left += max(xs) - min(xs) + _GAP
+        width, height = max(width, left - _GAP + 4), max(height, top + max(ys) - min(ys) + 4)
+    return width, height
+
+
+def _lay_out(part: grandalf.graphs.graph_core) -> None:
+    layout = SugiyamaLayout(part)
+    layout.xspace, layout.yspace, layout.dw, layout.dh = 22, _GAP, 0, 0
+    layout.init_all(inverted_edges=[], optimize=True)
+    layout.layers = [layer for layer in layout.layers if layer]
+    layout.draw()
+    halves = [max(vertex.view.h for vertex in layer) / 2 for layer in layout.layers]
+    for edge in part.E():
+        arrow, route = edge.data, layout.ctrls.get(edge, {})
+        first, last = (layout.grx[end].rank for end in edge.v)
+        bends = [route[rank].view.xy for rank in range(first + 1, last)]
+        (x0, y0), (x1, y1) = arrow.source.xy, arrow.target.xy
+        start = _towards(arrow.source, bends[0][0] if bends else x1)
+        end = _towards(arrow.target, bends[-1][0] if bends else x0)
+        # An arrow runs straight through each row, and turns only in the gaps, so it crosses no box.
+        arrow.spots = [(start, y0 + arrow.source.h / 2), (start, y0 + halves[first])]
+        for (x, y), half in zip(bends, halves[first + 1 : last], strict=True):
+            arrow.spots += [(x, y - half), (x, y + half)]
+        arrow.spots += [(end, y1 - halves[last] - 7), (end, y1 - arrow.target.h / 2 - 6)]
+
+
+def _towards(box: Box, x: float) -> float:
+    """Where on its edge an arrow meets a box: a little to the side that it comes from."""
+    reach = box.w / 2 - 16
+    return box.xy[0] + max(-reach, min(reach, (x - box.xy[0]) / 3))
+
+
+def _move(boxes: Iterable[Box], arrows: Iterable[Arrow], right: float, down: float) -> None:
+    for box in boxes:
+        box.xy = (box.xy[0] + right, box.xy[1] + down)
+    for arrow in arrows:
+        arrow.spots = [(x + right, y + down) for x, y in arrow.spots]
+
+
+def _one_line(text: str) -> str:
+    return visible(text[: 2 * _WIDEST_TEXT]).replace("\n", "\\n")

@@ -1,0 +1,103 @@
+"""What the page shows besides the graph: the place in the full model, the search over time, and the log."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.report import words
+
+CHART_WIDTH, CHART_HEIGHT = 440, 130
+_MOST_NEIGHBOURS = 3
+_LOG_HEAD, _LOG_TAIL, _LOG_CONTEXT, _MOST_MARKS = 200, 800, 30, 10
+_LONGEST_LOG_LINE = 2000
+_SEVERITY = re.compile(r"\[([EFW])\] ")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one node of the repro is in the full model's main graph."""
+
+    position: int
+    op: str
+    name: str
+    before: str
+    after: str
+    """Its neighbours outside the repro; empty in an anonymous report."""
+
+
+def places(repro: Graph, original: Graph, neutral: Mapping[str, str] | None) -> list[Place]:
+    """`neutral` has the anonymous name of each real node and tensor. Nodes that the search added have no place."""
+    kept = {node_key(node): node for node in all_nodes(repro.nodes)}
+    found = [
+        (position, kept[key])
+        for position, outer in enumerate(original.nodes)
+        for key in dict.fromkeys(map(node_key, all_nodes([outer])))
+        if key in kept
+    ]
+    inside = {position for position, _ in found}
+
+    def described(positions: list[int]) -> str:
+        nodes = [original.nodes[other] for other in dict.fromkeys(positions) if other not in inside]
+        return words.listed([f"{node.op_type} {words.node_label(node)}" for node in nodes], _MOST_NEIGHBOURS)
+
+    def place(position: int, op: str, name: str) -> Place:
+        if neutral is not None:
+            return Place(position, neutral.get(f"operator {op}", op), neutral.get(name, "unnamed"), "", "")
+        before = [original.producer[read] for read in original.reads[position] if read in original.producer]
+        after = [other for output in original.nodes[position].output for other in original.consumers.get(output, ())]
+        return Place(position, op, name, described(before), described(after))
+
+    return [place(position, node.op_type, words.node_label(node)) for position, node in found]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Nodes left over time, on a logarithmic scale."""
+
+    path: str
+    levels: list[tuple[int, int]]
+    """The height and the count of each grid line."""
+    seconds: float
+
+
+def chart(history: Sequence[tuple[float, int]], seconds: float) -> Chart:
+    top = max([2, *(nodes for _, nodes in history)])
+
+    def height(nodes: int) -> int:
+        return round(CHART_HEIGHT * (1 - math.log(max(nodes, 1)) / math.log(top)))
+
+    stairs = "".join(f"H{CHART_WIDTH * at / seconds:.1f}V{height(nodes)}" for at, nodes in history)
+    decades = [10**power for power in range(7) if height(10**power) >= 14]
+    start = height(history[0][1] if history else top)
+    return Chart(f"M0 {start}{stairs}H{CHART_WIDTH}", [(height(nodes), nodes) for nodes in (*decades, top)], seconds)
+
+
+@dataclass(frozen=True)
+class LogLine:
+    number: int
+    text: str
+    role: str
+    """cause, error, warning, gap or nothing."""
+
+
+def log_lines(log: str, evidence: Sequence[str]) -> list[LogLine]:
+    """A long log keeps its start, its end and the surroundings of the cause."""
+    lines = log.rstrip("\n").split("\n")
+    wanted = [part.strip() for text in evidence for part in text.split("\n") if part.strip()]
+    marks = [index for index, line in enumerate(lines) if any(part in line for part in wanted)][:_MOST_MARKS]
+    shown = {*range(_LOG_HEAD), *range(len(lines) - _LOG_TAIL, len(lines))}
+    shown.update(index for mark in marks for index in range(mark - _LOG_CONTEXT, mark + _LOG_CONTEXT))
+    result, expected = [], 0
+    for index in sorted(index for index in shown if 0 <= index < len(lines)):
+        if index > expected:
+            result.append(LogLine(0, f"{words.counted(index - expected, 'line')} more in build.log", "gap"))
+        severity = _SEVERITY.search(lines[index], 0, 60)
+        role = "cause" if index in marks else "" if not severity else "warning" if severity[1] == "W" else "error"
+        result.append(LogLine(index + 1, words.clipped(lines[index].rstrip("\r"), _LONGEST_LOG_LINE), role))
+        expected = index + 1
+    return result

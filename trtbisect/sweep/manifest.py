@@ -30,7 +30,8 @@ _VERSION = 1
 _TIMEOUT, _BUDGET, _MAX_GROUPS = 1800, 600, 20
 _TOP_KEYS = ("version", "models", "exclude", "timeout", "budget", "max_groups", "builders", "configs", "overrides")
 _BUILDER_KEYS = ("python", "trtexec", "device", "resources")
-_OVERRIDE_KEYS = ("models", "builders", "configs", "flags", "timeout", "skip", "expect_failure")
+_SELECTORS = ("models", "builders", "configs")
+_OVERRIDE_KEYS = (*_SELECTORS, "flags", "timeout", "skip", "expect_failure")
 _FILE_FLAGS = ("--plugins", "--staticPlugins", "--dynamicPlugins", "--calib")
 
 
@@ -60,7 +61,10 @@ def read_manifest(path: Path, output: Path) -> Manifest:
     """Models inside `output` are left out: they are the repros of earlier sweeps."""
     text = read_text(path)
     try:
-        return _manifest(Table(tomllib.loads(text), "", _TOP_KEYS), Path(os.path.abspath(path)).parent, output)
+        values = tomllib.loads(text)
+        if isinstance(version := values.get("version"), int) and version > _VERSION:
+            raise InputError(f"this trtbisect reads manifests up to version {_VERSION}. Upgrade trtbisect.")
+        return _manifest(Table(values, "", _TOP_KEYS), Path(os.path.abspath(path)).parent, output)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     except RecursionError:
@@ -70,8 +74,10 @@ def read_manifest(path: Path, output: Path) -> Manifest:
 
 
 def _manifest(top: Table, folder: Path, output: Path) -> Manifest:
-    if (top.count("version") or _VERSION) > _VERSION:
-        raise InputError(f"this trtbisect reads manifests up to version {_VERSION}. Upgrade trtbisect.")
+    top.count("version")
+    for table in map(top.table, ("builders", "configs")):
+        if stray := next((name for name in table.names() if name in _TOP_KEYS), None):
+            raise InputError(f"TOML reads {stray} as one of the {table.place}. Move {stray} above the first [table].")
     notes: list[str] = []
     builders = _builders(top.table("builders"), folder)
     config_table = top.table("configs")
@@ -196,6 +202,9 @@ def _override(table: Table, folder: Path, builders: list[str], configs: list[str
             if not any(_matches(name, [pattern]) for name in known):
                 hint = suggestion(pattern, known) or f"Choose from {', '.join(map(shown, known))}."
                 raise InputError(f"{table.place_of(key)}: there is no {shown(pattern)}. {hint}")
+    for key in _SELECTORS:
+        if key in table.names() and not table.texts(key):
+            raise InputError(f"{table.place_of(key)} is empty. Name some, or remove the key to select all.")
     expected = table.text_or_switch("expect_failure", when_true="")
     try:
         re.compile(expected or "")
@@ -204,7 +213,7 @@ def _override(table: Table, folder: Path, builders: list[str], configs: list[str
             f"{table.place_of('expect_failure')} is not a regular expression: {error}. Escape its punctuation."
         ) from None
     return _Override(
-        tuple(table.texts(key) or ["*"] for key in ("models", "builders", "configs")),
+        tuple(table.texts(key) or ["*"] for key in _SELECTORS),
         _flags(table, "flags", folder, notes),
         table.amount("timeout"),
         table.text_or_switch("skip", when_true="The manifest skips it."),

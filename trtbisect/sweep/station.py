@@ -17,6 +17,7 @@ from trtbisect.bisect.crowd import Crowd
 from trtbisect.bisect.lab import Trial
 from trtbisect.builders.base import Builder, Request
 from trtbisect.builders.choose import open_builder
+from trtbisect.builders.process import last_line
 from trtbisect.diagnose.canary import CANARY_SECONDS, canary_models
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.failure.identity import cause_key
@@ -156,7 +157,7 @@ class Station:
             if trial.failure and trial.failure.kind in _MEMORY_KINDS and had_company():
                 return self._trial(request, alone=True)
         if not trial.failure and not trial.outcome.passed:
-            raise EnvironmentFault("The builder ended a build without an answer. Run `trtbisect doctor`.")
+            raise EnvironmentFault(f"The builder gave no verdict. Its last output: {last_line(trial.outcome.log)}")
         return trial
 
     @contextmanager

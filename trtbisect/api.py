@@ -61,6 +61,11 @@ def reduce(
     all_faults: bool = False,
     workarounds: bool = True,
     anonymize: bool = False,
+    run: bool = False,
+    accuracy: bool = False,
+    atol: float | None = None,
+    rtol: float | None = None,
+    load_inputs: StrPath | None = None,
     from_log: StrPath | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
@@ -95,11 +100,16 @@ def reduce(
         all_faults=all_faults,
         workarounds=workarounds,
         anonymize=anonymize,
+        run=run,
+        accuracy=accuracy,
+        atol=atol,
+        rtol=rtol,
+        load_inputs=None if load_inputs is None else Path(load_inputs),
         logged_failure=logged_failure,
     )
     meter = Meter(budget, progress)
     builder = open_builder(options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes)
-    return run(options, builder, meter)
+    return _run(options, builder, meter)
 
 
 def run(options: Options, builder: Builder, meter: Meter) -> Result:
@@ -116,6 +126,9 @@ def run(options: Options, builder: Builder, meter: Meter) -> Result:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
             raise
         raise InputError(f"cannot write to {options.output}: {error.strerror}; free it or use another -o") from error
+
+
+_run = run  # Inside `reduce` the name is the flag's.
 
 
 def model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:
@@ -135,6 +148,8 @@ def _start_early(options: Options, builder: Builder, resuming: bool, answer: Fut
         builder.warm(options.jobs or builder.default_jobs())
         needs_graph = builder.toolchain().needs_rewrite(settings) or any("*" in s.name for s in settings.shapes)
         if resuming or needs_graph or options.logged_failure or options.check or not options.model.is_file():
+            return
+        if options.goal == "run":  # It needs the values to run on.
             return
         answer.set_result(build)
         build.set_result(builder.build(Request(options.model, settings, options.timeout, verbose=True)))

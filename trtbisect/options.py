@@ -5,9 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trtbisect.builders.base import Goal
 from trtbisect.errors import InputError
 from trtbisect.failure.model import Failure
 from trtbisect.flags import ParsedFlags
+
+_DEFAULT_TOLERANCE = 0.01
+"""Above the rounding of fp16 and TF32, which any node shows and so is not worth reducing."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,11 @@ class Options:
     all_faults: bool = False
     workarounds: bool = True
     anonymize: bool = False
+    run: bool = False
+    accuracy: bool = False
+    atol: float | None = None
+    rtol: float | None = None
+    load_inputs: Path | None = None
     logged_failure: Failure | None = field(default=None, repr=False)
     """From --from-log."""
 
@@ -35,3 +44,32 @@ class Options:
             value = getattr(self, flag)
             if value is not None and not 0 < value < 1e9:
                 raise InputError(f"--{flag} must be a positive number, not {value}")
+        self._check_running()
+
+    @property
+    def goal(self) -> Goal:
+        return "run" if self.run or self.accuracy else "build"
+
+    @property
+    def tolerance(self) -> dict[str, float]:
+        """Empty without --accuracy."""
+        given = {"atol": self.atol, "rtol": self.rtol} if self.accuracy else {}
+        return {name: _DEFAULT_TOLERANCE if value is None else float(value) for name, value in given.items()}
+
+    def _check_running(self) -> None:
+        for flag, value in (("--atol", self.atol), ("--rtol", self.rtol)):
+            if value is not None and not self.accuracy:
+                raise InputError(f"{flag} is a tolerance for --accuracy; add that, or remove {flag}")
+            if value is not None and not 0 <= value < float("inf"):
+                raise InputError(f"{flag} must be a number from 0 up, not {value}")
+        if self.goal == "build":
+            if self.load_inputs:
+                raise InputError("--load-inputs gives the values to run on; add --run or --accuracy")
+        elif self.load_inputs and self.load_inputs.resolve().is_relative_to(self.output.resolve()):
+            raise InputError(f"{self.load_inputs} lies in the output folder and could be overwritten; use another -o")
+        elif self.check:
+            raise InputError("--check runs only your command; run and compare in it, and remove --run and --accuracy")
+        elif self.trtexec and (self.accuracy or self.load_inputs):
+            raise InputError("--accuracy and --load-inputs need TensorRT's Python bindings; use --python")
+        elif self.anonymize and self.accuracy:
+            raise InputError("the repro of a mismatch holds real weights and values; remove --anonymize")

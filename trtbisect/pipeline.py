@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import json
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 from trtbisect.bisect.candidate import Candidate
 from trtbisect.bisect.journal import Journal
@@ -18,6 +20,7 @@ from trtbisect.diagnose.machine import MachineCheck
 from trtbisect.diagnose.rewrite_check import check_precision, precision_of
 from trtbisect.errors import EnvironmentFault
 from trtbisect.files import write_file
+from trtbisect.graph.index import Graph
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.protos import all_names
 from trtbisect.graph.runtime import Runtime
@@ -49,6 +52,7 @@ class Pipeline:
         self._head_start = head_start
         self._findings = Findings(options.model, options.flags.settings, options.timeout, notes=[*options.flags.notes])
         self._owns_results = False
+        self._save_values: Callable[[Graph, Path], None] | None = None
 
     def run(self) -> Json:
         findings = self._findings
@@ -71,12 +75,22 @@ class Pipeline:
         source = self._load()
         journal = stack.enter_context(closing(Journal(self._folder.journal)))
         jobs = options.jobs or self._builder.default_jobs()
-        criteria = (options.fail_regex, options.fail_codes)
+        runtime = stack.enter_context(closing(Runtime()))
+        findings.original = original = as_built(source, self._builder.toolchain())
+        criteria: object = (options.fail_regex, options.fail_codes)
+        if options.goal == "run" and not options.trtexec:
+            from trtbisect.diagnose.running import RunningBuilder
+
+            running = RunningBuilder(self._builder, options, source.graph, original, runtime)
+            findings.notes += running.notes
+            self._save_values, criteria = running.save_values, running.criteria
+            builder: Builder = running
+        else:
+            builder = self._builder
         lab = stack.enter_context(
-            closing(Lab(self._builder, journal, self._meter, jobs, options.timeout, criteria=criteria))
+            closing(Lab(builder, journal, self._meter, jobs, options.timeout, options.goal, criteria))
         )
-        isolation = Isolation(lab, stack.enter_context(closing(Runtime())), options.repeat)
-        findings.original = original = as_built(source, lab.toolchain)
+        isolation = Isolation(lab, runtime, options.repeat)
         findings.precision = precision_of(source, original, findings.notes)
         self._meter.count_nodes(original.graph.node_count)
 
@@ -84,11 +98,19 @@ class Pipeline:
         start, baseline = self._baseline(isolation, machine, source, original)
         if baseline.failure is None:
             findings.status = "builds"
-            if baseline.outcome.inconclusive:
+            if baseline.outcome.inconclusive and options.check:
                 findings.notes.append("The command did fail, but not in the way that --fail-regex or --fail-code says.")
+            elif baseline.outcome.inconclusive:
+                findings.status = "partial"
+                findings.notes.append("The full model's build gave no verdict. Run `trtbisect doctor`, and try again.")
+            elif options.goal == "run":
+                matches = ", and its outputs match onnxruntime's" if options.accuracy else ""
+                findings.notes.append(f"The engine also loads and runs{matches}.")
             return
         findings.failure = baseline.failure
         machine.suspect(baseline.failure)
+        if baseline.failure.stage == "load":  # A release that cannot use this GPU loads no engine at all.
+            machine.require_healthy(baseline.failure)
 
         def on_improvement(repro: Repro) -> None:
             machine.control(repro.failure)
@@ -96,7 +118,7 @@ class Pipeline:
 
         self._checkpoint(Repro(start, baseline.failure))
         target = self._folder.root / "repro.onnx"
-        repro = isolation.isolate(start, baseline, on_improvement, lambda case: save_model(case, target))
+        repro = isolation.isolate(start, baseline, on_improvement, lambda case: self._save_repro(case, target))
         machine.require_healthy(baseline.failure)
         findings.repro = repro
         findings.precision = check_precision(findings.precision, lab, source, repro, findings.notes)
@@ -179,12 +201,18 @@ class Pipeline:
             seen_again = any(same_fault(trial.failure, failure, findings.original or model) for failure in known)
             folder = self._folder.root / fault_folder(len(known) + 1)
             target = (self._folder.work if seen_again else folder) / "repro.onnx"
-            repro = isolation.isolate(model, trial, lambda _: None, lambda case, to=target: save_model(case, to))  # type: ignore[misc]
+            repro = isolation.isolate(model, trial, lambda _: None, lambda case, to=target: self._save_repro(case, to))  # type: ignore[misc]
             if not seen_again:
                 save_script(repro, findings.toolchain, findings.timeout, folder)
                 findings.other_faults.append(repro)
                 self._write_report()
         findings.notes.append(f"--all stopped after {_MOST_ROUNDS} rounds; the model may have further faults.")
+
+    def _save_repro(self, case: Candidate, target: Path) -> Path:
+        save_model(case, target)
+        if self._save_values:
+            self._save_values(case.graph, target.parent)
+        return target
 
     def _checkpoint(self, repro: Repro) -> None:
         self._take_over_folder()
@@ -209,12 +237,14 @@ class Pipeline:
         findings.notes.append(f"{reason} before a repro was confirmed. The same command resumes from here.")
         if findings.repro:
             findings.repro = replace(findings.repro, minimal=False)
-            save_model(findings.repro.case, self._folder.root / "repro.onnx")
+            self._save_repro(findings.repro.case, self._folder.root / "repro.onnx")
 
     def _take_over_folder(self) -> None:
         """An earlier run's results stay until this one has something to put in their place."""
         if not self._owns_results:
             self._folder.clear_results()
+            for values in (self._folder.root / "inputs.npz", self._folder.root / "expected.npz"):
+                values.unlink(missing_ok=True)
             self._owns_results = True
 
     def _write_report(self) -> Json:

@@ -83,6 +83,10 @@ class Request:
     verbose: bool = False
     fresh: bool = False
     """Use a process that has built nothing yet."""
+    inputs: Path | None = None
+    """For the goal "run": an .npz file of the values to run on, in place of the builder's own."""
+    outputs: Path | None = None
+    """For the goal "run": the .npz file to write the results to."""
 
 
 @dataclass(frozen=True)

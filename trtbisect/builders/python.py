@@ -93,6 +93,8 @@ class PythonBuilder(Builder):
                 "model": os.path.abspath(request.model),
                 "settings": worker_settings(settings),
                 "verbose": request.verbose,
+                "inputs": request.inputs and os.path.abspath(request.inputs),
+                "outputs": request.outputs and os.path.abspath(request.outputs),
             }
             # Killing costs a new worker, so a build that nobody needs gets that long to end by itself.
             heard, reply = worker.ask(message, request.timeout, cancel, grace=self._pool.start_seconds)

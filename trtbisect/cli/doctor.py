@@ -66,7 +66,7 @@ def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:
             for index, gpu in enumerate(tools.gpus)
         ]
         yield "Devices", "\n".join(devices) or "none seen"
-    yield "Driver", "\n".join(part.describe() for part in (checkup.driver, *checkup.driver.cards))
+    yield "Driver", "\n".join([checkup.driver.describe(), *(card.describe() for card in checkup.driver.cards)])
     for canary in checkup.canaries:
         yield "Canary", f"{canary.name}: {'builds' if canary.builds else 'fails'} in {canary.seconds:.1f} s"
     if stress := checkup.stress:

@@ -55,6 +55,15 @@ def reduce(
     anonymize: Annotated[
         bool, typer.Option("--anonymize", help="Keep real names and weights out of the bundle.")
     ] = False,
+    run: Annotated[bool, typer.Option("--run", help="Also load the engine and run it.")] = False,
+    accuracy: Annotated[
+        bool, typer.Option("--accuracy", help="Also compare the engine's outputs with onnxruntime's.")
+    ] = False,
+    atol: Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance. [default: 0.01]")] = None,
+    rtol: Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance. [default: 0.01]")] = None,
+    load_inputs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run on these inputs: Polygraphy's JSON, or an .npz.")
+    ] = None,
     from_log: Annotated[
         Path | None, typer.Option(metavar="LOG", help="Start from a log's command line and blame.")
     ] = None,
@@ -79,6 +88,11 @@ def reduce(
             all_faults=all_faults,
             workarounds=not no_workarounds,
             anonymize=anonymize,
+            run=run,
+            accuracy=accuracy,
+            atol=atol,
+            rtol=rtol,
+            load_inputs=load_inputs,
             from_log=from_log,
             progress=listener,
         )

@@ -33,6 +33,6 @@ def save_checkpoint(case: Candidate, target: Path) -> None:
 
 def save_script(repro: Repro, toolchain: Toolchain, timeout: float | None, folder: Path) -> None:
     summary = f"On {toolchain.name} this fails with:\n{repro.failure.cause}"
-    write_file(folder / "repro.py", repro_script(repro.case.settings, timeout, summary))
+    write_file(folder / "repro.py", repro_script(repro.case.settings, timeout, summary, repro.failure.stage))
     if repro.log:
         write_file(folder / "build.log", repro.log)

@@ -12,20 +12,23 @@ from trtbisect.builders.python import worker_settings
 from trtbisect.settings import Settings
 
 _PARTS = ("standalone", "build", "configure", "crash")
+_RUN_PARTS = ("replay", "execute", "arrays")
 _USAGE = """\
 # Run:  python repro.py [--verbose]
 # Needs Python 3.8 or later and TensorRT (tensorrt or tensorrt_rtx), nothing else.
-# Builds repro.onnx from this folder, and exits 0 only if the engine builds."""
+# Builds repro.onnx from this folder, and exits 0 only if nothing fails."""
 
 
-def repro_script(settings: Settings, timeout: float | None, summary: str) -> str:
+def repro_script(settings: Settings, timeout: float | None, summary: str, stage: str = "build") -> str:
+    """The script goes at least as far as `stage`."""
+    runs, compares = stage in ("load", "run", "accuracy"), stage == "accuracy"
     data = worker_settings(settings)
     for key in ("static_plugins", "dynamic_plugins"):
         if key in data:
             data[key] = tuple(map(os.path.basename, data[key]))
     if "calibration" in data:
         data["calibration"] = os.path.basename(data["calibration"])
-    imports, code = _worker_code()
+    imports, code = _worker_code(_PARTS + _RUN_PARTS if runs else _PARTS)
     # The fixed lines come first: Python obeys a "coding:" comment in the first two.
     header = ["#!/usr/bin/env python3", "# Reproduces a TensorRT failure. Written by trtbisect.", "#"]
     header += [*map(_comment, summary.splitlines()), "#", _USAGE]
@@ -34,8 +37,12 @@ def repro_script(settings: Settings, timeout: float | None, summary: str) -> str
         f"SETTINGS = {pprint.pformat(data, width=108, sort_dicts=False)}".replace("\n", "\n" + " " * 11),
         f"TIMEOUT_SECONDS = {float(timeout) if timeout and timeout < float('inf') else None}",
     ]
+    then = ""
+    if runs:
+        header.append("# Then runs it on inputs.npz" + (", and compares with expected.npz." if compares else "."))
+        then = f", lambda *built: replay(*built, compare={compares})"
     sections = ["\n".join(header), "from __future__ import annotations", "\n".join(imports), "\n".join(constants)]
-    ending = 'if __name__ == "__main__":\n    reproduce(SETTINGS, TIMEOUT_SECONDS)\n'
+    ending = f'if __name__ == "__main__":\n    reproduce(SETTINGS, TIMEOUT_SECONDS{then})\n'
     return "\n\n".join(sections) + "\n\n\n" + "\n\n\n".join([*code, ending])
 
 
@@ -43,11 +50,11 @@ def _comment(line: str) -> str:
     return ("# " + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)).rstrip()
 
 
-def _worker_code() -> tuple[list[str], list[str]]:
+def _worker_code(parts: tuple[str, ...]) -> tuple[list[str], list[str]]:
     """The parts' imports from the standard library, and each part without its preamble."""
     imports: set[str] = set()
     code = []
-    for part in _PARTS:
+    for part in parts:
         source = Path(worker.__file__).with_name(f"{part}.py").read_text(encoding="utf-8")
         module = ast.parse(source)
         preamble_end = 0

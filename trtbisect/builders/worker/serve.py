@@ -68,7 +68,12 @@ def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
     session.set_verbose(request["verbose"])
     session.load_plugins(request["settings"])
     try:
-        result = attempt(session, request["goal"], request["model"], request["settings"])
+        if request["goal"] == "run":
+            result = build_and_run(session, request)
+        else:
+            result = attempt(session, request["goal"], request["model"], request["settings"])
+    except SetupError:
+        raise
     except Exception as error:
         say(f"[E] {type(error).__name__}: {error}")
         result = {"passed": False}
@@ -83,6 +88,25 @@ def attempt(session: Session, goal: str, model: str, settings: dict[str, Any]) -
         return {"passed": parsed, "tensors": tensor_types(network) if goal == "tensors" else None}
     engine = session.build(model, settings)
     return {"passed": engine is not None, "engine_bytes": None if engine is None else engine.nbytes}
+
+
+def build_and_run(session: Session, request: dict[str, Any]) -> dict[str, Any]:
+    from .arrays import read_tensors, write_tensors  # Slow to import, and most workers only build.
+    from .execute import require_gpu, run_engine
+
+    require_gpu()
+    plan = session.build(request["model"], request["settings"])
+    if plan is None:
+        return {"passed": False}
+    outputs = run_engine(
+        session, plan, request["settings"], read_tensors(request["inputs"]) if request["inputs"] else {}
+    )
+    if outputs is not None and request["outputs"]:
+        try:
+            write_tensors(request["outputs"], outputs)
+        except OSError as error:
+            raise SetupError(f"The engine's outputs cannot be written: {error.strerror}. Free some space.") from None
+    return {"passed": outputs is not None, "engine_bytes": plan.nbytes}
 
 
 def warm_up(session: Session) -> bool:

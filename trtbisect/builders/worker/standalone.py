@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def reproduce(settings: dict[str, Any], timeout: float | None) -> None:
-    arguments = argparse.ArgumentParser(description="Builds repro.onnx, and exits 0 only if the engine builds.")
+def reproduce(settings: dict[str, Any], timeout: float | None, then: Any = None) -> None:
+    """`then` goes on from the built engine, and says whether all went well."""
+    arguments = argparse.ArgumentParser(description="Builds repro.onnx, and exits 0 only if nothing fails.")
     arguments.add_argument("--verbose", action="store_true", help="print TensorRT's verbose log")
     verbose = arguments.parse_args().verbose
     folder = os.path.dirname(os.path.abspath(__file__))
@@ -43,7 +44,15 @@ def reproduce(settings: dict[str, Any], timeout: float | None) -> None:
         say(f"[E] {type(error).__name__}: {error}")
         engine = None
     say("trtbisect: no engine was built" if engine is None else f"trtbisect: built an engine of {engine.nbytes} bytes")
-    os._exit(1 if engine is None else 0)
+    try:
+        passed = engine is not None and (then is None or then(session, engine, settings, folder))
+    except (SetupError, OSError) as error:
+        say(f"trtbisect: {error}")
+        passed = False
+    except Exception as error:
+        say(f"[E] {type(error).__name__}: {error}")
+        passed = False
+    os._exit(0 if passed else 1)
 
 
 def with_files_from(folder: str, settings: dict[str, Any]) -> dict[str, Any]:

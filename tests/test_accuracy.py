@@ -1,0 +1,308 @@
+"""--run and --accuracy without a GPU. Engines are stand-ins that execute in onnxruntime; tests/gpu/ has real ones."""
+
+import ast
+import json
+import runpy
+import subprocess
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+from polygraphy.json import save_json
+
+from models.haystack import haystack
+from models.kernels import KERNELS, fp16_overflow
+from models.parts import const, model, node, value
+from tests.standin_runtime import (
+    BindingsEngine,
+    HostCuda,
+    NamedEngine,
+    OnnxRuntimeBuilder,
+    run_in_fp16,
+    run_model,
+    session_with,
+)
+from trtbisect import api
+from trtbisect.bisect.meter import Meter
+from trtbisect.builders.worker import execute
+from trtbisect.builders.worker.arrays import Tensor, read_tensors
+from trtbisect.builders.worker.replay import difference_of
+from trtbisect.cli.app import run
+from trtbisect.diagnose.reference import Reference
+from trtbisect.diagnose.tensors import load_npz, mismatches, save_npz
+from trtbisect.errors import InputError
+from trtbisect.failure.reader import read_failure
+from trtbisect.flags import parse_flags
+from trtbisect.graph.cut import cut
+from trtbisect.graph.loader import load_graph
+from trtbisect.graph.resize import shrink
+from trtbisect.graph.runtime import Runtime
+from trtbisect.graph.weights import WeightStore
+from trtbisect.options import Options
+
+ILLEGAL = "CUDA error 700 in cuCtxSynchronize: an illegal memory access was encountered"
+
+
+@pytest.fixture
+def reduce(tmp_path):
+    def start(proto, *flags, builder=None, **options):
+        onnx.save(proto, tmp_path / "model.onnx")
+        options = Options(
+            tmp_path / "model.onnx", parse_flags(flags), tmp_path / "out", **{"workarounds": False, **options}
+        )
+        return api.run(options, builder or OnnxRuntimeBuilder(), Meter())
+
+    return start
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    def plant(blocks=2, **arguments):
+        monkeypatch.setitem(KERNELS, "fp16_overflow", partial(fp16_overflow, size=64, **arguments))
+        return haystack(["fp16_overflow"], blocks)
+
+    return plant
+
+
+def chain(shape=(4, 4)):
+    nodes = [node("Neg", "x", "a"), node("Mul", "a k", "b"), node("Abs", "b", "c"), node("Sqrt", "c", "y")]
+    return model(nodes, [value("x", "FLOAT", shape)], [value("y", "FLOAT", shape)], [const("k", 100, "FLOAT")], 17)
+
+
+def ops(result):
+    return [entry["op"] for entry in result.report["repro"]["node_list"]]
+
+
+@pytest.mark.parametrize("form", ["matmul", "conv", "cast"])
+def test_the_planted_overflow_reaches_the_output_only_in_fp16(planted, form):
+    proto, random = planted(blocks=10, form=form), np.random.default_rng(0)
+    inputs = {
+        tensor.name: random.random([dim.dim_value for dim in tensor.type.tensor_type.shape.dim], np.float32)
+        for tensor in proto.graph.input
+    }
+    assert not np.isfinite(next(iter(run_in_fp16(proto, inputs, True).values()))).any()
+    harmless = planted(blocks=10, form=form, peak=3e4) if form == "cast" else proto
+    assert np.abs(next(iter(run_model(harmless, inputs).values()))).max() < 1000
+
+
+@pytest.mark.parametrize("strongly_typed", [False, True])
+def test_an_overflow_is_reduced_to_the_node_that_overflows(reduce, planted, strongly_typed):
+    result = reduce(planted(), "--fp16", builder=OnnxRuntimeBuilder(strongly_typed), accuracy=True)
+    report = result.report
+    assert (report["status"], report["failure"]["stage"], report["failure"]["kind"]) == (
+        "reduced",
+        "accuracy",
+        "mismatch",
+    )
+    assert [entry["name"].rpartition("/")[2] for entry in report["repro"]["node_list"]] == ["MatMul_large"]
+    assert report["precision"]["needed"] is True
+    inputs, expected = (dict(np.load(result.directory / name)) for name in ("inputs.npz", "expected.npz"))
+    (fed,), (truth,) = inputs.values(), expected.values()
+    assert 0.75 <= fed.min() <= fed.max() <= 1, "the Clip's real output, not seeded values"
+    assert 65504 < truth.min() <= truth.max() < 2e5
+    assert report["repro"]["flags"] == ([] if strongly_typed else ["--fp16"])
+
+
+def test_the_repro_script_needs_only_tensorrt_and_a_gpu(reduce, planted, rtx):
+    folder = reduce(planted(), "--fp16", builder=OnnxRuntimeBuilder(True), accuracy=True).directory
+    source = (folder / "repro.py").read_text()
+    ast.parse(source, feature_version=(3, 8))
+    without_gpu = subprocess.run(
+        [rtx("1.6"), folder / "repro.py"], capture_output=True, text=True, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert (without_gpu.returncode, without_gpu.stderr.count("Traceback")) == (1, 0)
+    assert "needs a GPU" in without_gpu.stdout and "compare=True" in source
+
+
+def test_the_repro_script_shows_the_mismatch(reduce, planted, capsys):
+    folder = reduce(planted(), "--fp16", accuracy=True).directory
+    script, proto = runpy.run_path(str(folder / "repro.py")), onnx.load(folder / "repro.onnx")
+    ((source_name, fed),), (result_name,) = load_npz(folder / "inputs.npz").items(), load_npz(folder / "expected.npz")
+    ports = {source_name: ("FLOAT", fed.shape, "in"), result_name: ("FLOAT", fed.shape, "out")}
+    for fp16 in (True, False):
+        cuda = HostCuda()
+        script["replay"].__globals__["cuda_driver"] = lambda cuda=cuda: cuda
+        engine = NamedEngine(ports, partial(run_in_fp16, proto, everywhere=fp16), cuda)
+        assert script["replay"](session_with(engine), b"", {}, str(folder), True) is not fp16
+        assert ("[E] Accuracy mismatch: NaN or Inf" in capsys.readouterr().out) is fp16
+
+
+def test_the_journal_is_keyed_by_tolerance_and_inputs(reduce, tmp_path):
+    assert reduce(chain(), "--fp16", accuracy=True).status == "builds"
+    again = reduce(chain(), "--fp16", accuracy=True).report
+    assert (again["stats"]["builds"], again["notes"][-1].endswith("match onnxruntime's.")) == (0, True)
+    assert "values differ" in reduce(chain(), "--fp16", accuracy=True, atol=0, rtol=1e-7).report["failure"]["cause"]
+    save_json([{"x": np.full((4, 4), 1000, np.float32)}], str(tmp_path / "inputs.json"))
+    result = reduce(chain(), "--fp16", accuracy=True, load_inputs=tmp_path / "inputs.json")
+    assert ops(result) == ["Mul"]
+    assert load_npz(result.directory / "inputs.npz")["a"].tolist() == [[-1000]]
+    assert reduce(chain()).status == "builds"
+    assert not list(result.directory.glob("*.npz"))
+
+
+def test_a_fault_that_needs_real_values_is_reduced(reduce):
+    def fault(proto, inputs):
+        has_sqrt = any(entry.op_type == "Sqrt" for entry in proto.graph.node)
+        return has_sqrt and max(v.max() for v in run_model(proto, inputs).values()) > 2 and ("run", ILLEGAL)
+
+    result = reduce(chain(), builder=OnnxRuntimeBuilder(fault=fault), run=True)
+    assert (result.status, result.report["failure"]["kind"], ops(result)) == ("reduced", "cuda-fault", ["Sqrt"])
+    assert [path.name for path in result.directory.glob("*.npz")] == ["inputs.npz"]
+    assert "compare=False" in (result.directory / "repro.py").read_text()
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_a_release_that_loads_no_engine_is_the_environments_fault(reduce, jobs):
+    builder = OnnxRuntimeBuilder(fault=lambda *_: ("load", "Error Code 1: Internal Error (This card is too new)"))
+    result = reduce(chain(), builder=builder, run=True, jobs=jobs)
+    assert (result.exit_code, "This card is too new" in result.report["environment_fault"]) == (4, True)
+
+
+def test_running_without_a_gpu_is_exit_4_with_the_real_builder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    onnx.save(chain(), tmp_path / "model.onnx")
+    assert run([str(tmp_path / "model.onnx"), "--run", "-o", str(tmp_path / "out")]) == 4
+    assert "needs a GPU" in json.loads((tmp_path / "out/report.json").read_text())["environment_fault"]
+
+
+def test_a_model_that_onnxruntime_cannot_run_has_no_accuracy_but_runs(reduce):
+    proto = chain()
+    proto.graph.node[2].op_type, proto.graph.node[2].domain = "Plugin", "vendor"
+    proto.opset_import.add(domain="vendor", version=1)
+    with pytest.raises(InputError, match="needs onnxruntime"):
+        reduce(proto, accuracy=True)
+    builder = OnnxRuntimeBuilder(fault=lambda p, _: any(n.domain for n in p.graph.node) and ("run", ILLEGAL))
+    assert ops(reduce(proto, builder=builder, run=True)) == ["Plugin"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "message"),
+    [
+        ([], {"atol": 0.1}, "add that"),
+        ([], {"accuracy": True, "rtol": -1}, "from 0 up"),
+        ([], {"accuracy": True, "atol": float("nan")}, "from 0 up"),
+        ([], {"run": True, "check": "true"}, "remove --run"),
+        ([], {"accuracy": True, "trtexec": "trtexec"}, "use --python"),
+        ([], {"accuracy": True, "anonymize": True}, "remove --anonymize"),
+        (["--int8"], {"accuracy": True}, "add --calib"),
+        (["--inputIOFormats=fp16:chw16"], {"accuracy": True}, "I/O format"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(reduce, flags, options, message):
+    with pytest.raises(InputError, match=message):
+        reduce(chain(), *flags, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "not a file"),
+        ("{broken", "holds no inputs"),
+        ([], "holds no inputs"),
+        ([{"xx": np.zeros((4, 4))}], "rename 'xx'"),
+        ([{"x": "text"}], "not hold numbers"),
+        ([{"x": np.zeros((2, 4))}], r"\[2, 4\] but the engine takes \[4, 4\]"),
+    ],
+)
+def test_an_unusable_inputs_file_is_refused(reduce, tmp_path, capsys, content, message):
+    path = tmp_path / "inputs.json"
+    if content is not None:
+        path.write_text(content) if isinstance(content, str) else save_json(content, str(path))
+    with pytest.raises(InputError, match=message):
+        reduce(chain(), run=True, load_inputs=path)
+    assert capsys.readouterr().out == ""
+
+
+def test_real_values_are_fetched_again_when_they_do_not_all_fit(tmp_path):
+    onnx.save(chain(), tmp_path / "model.onnx")
+    graph, _ = load_graph(tmp_path / "model.onnx", WeightStore(tmp_path), ())
+    x = np.arange(16, dtype=np.float32).reshape(4, 4)
+    with closing(Runtime()) as runtime:
+        reference = Reference(graph, {"x": x}, runtime, held_bytes=x.nbytes)
+        for index, name, real in ((1, "a", -x), (3, "c", 100 * x), (1, "a", -x)):
+            part = cut(graph, [index])
+            assert np.array_equal(reference.inputs_for(part)[name], real)
+            assert np.array_equal(reference.inputs_for(shrink(part, 4, 2))[name], real[:2, :2])
+        assert reference.inputs_for(shrink(part, 4, 8)) is None
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "word"),
+    [
+        ([1, 100.5, 0.005], [1, 100, 0], None),
+        ([np.nan, np.inf, 1], [np.nan, np.inf, 1], None),
+        ([], [], None),
+        ([np.nan, 5], [1, 1], "NaN"),
+        ([-np.inf], [1], "NaN"),
+        ([np.nan, 1.1], [np.nan, 1], "values"),
+        ([0], [np.inf], "values"),
+        ([1, 1], [1], "shape"),
+    ],
+)
+def test_the_driver_and_the_script_compare_alike(actual, expected, word, capsys):
+    arrays = [np.array(values, np.float32) for values in (actual, expected)]
+    lines = mismatches({"y": arrays[0]}, {"y": arrays[1]}, 0.01, 0.01)
+    in_script = difference_of(*(Tensor("FLOAT", a.shape, a.tobytes()) for a in arrays), 0.01, 0.01)
+    assert [line.split()[2] for line in lines] == ([word] if word else [])
+    assert (in_script and in_script.split()[0]) == word
+    assert capsys.readouterr() == ("", "")
+
+
+def test_npz_files_keep_any_name_and_numpy_reads_them(tmp_path):
+    arrays = {"/a b/:0": np.float16(3), "file": np.eye(2, dtype=bool), "é": np.arange(6).reshape(2, 3).T}
+    save_npz(tmp_path / "values.npz", arrays)
+    for read in (np.load(tmp_path / "values.npz"), load_npz(tmp_path / "values.npz")):
+        assert {k: (v.dtype, v.tolist()) for k, v in read.items()} == {
+            k: (v.dtype, v.tolist()) for k, v in arrays.items()
+        }
+
+
+def test_values_are_converted_to_an_engines_types():
+    floats = Tensor("FLOAT", (3,), np.array([1.5, -7e4, 65519], np.float32).tobytes())
+    assert floats.converted("HALF").values() == (1.5, -np.inf, 65504)
+    assert floats.converted("BF16").converted("FLOAT").values() == pytest.approx(floats.values(), rel=2**-7)
+    assert Tensor("INT64", (2,), np.array([-3, 2**62]).tobytes()).converted("INT32").values() == (-3, 2**31 - 1)
+
+
+@pytest.fixture
+def run_engine(monkeypatch, tmp_path):
+    def start(api, ports, compute, inputs, settings=None, sync_error=0):
+        cuda = HostCuda(sync_error)
+        monkeypatch.setattr(execute, "cuda_driver", lambda: cuda)
+        save_npz(tmp_path / "inputs.npz", inputs)
+        session = session_with(api and api(ports, compute, cuda))
+        outputs = execute.run_engine(session, b"", settings or {}, read_tensors(str(tmp_path / "inputs.npz")))
+        assert not cuda.live
+        return session.stages[-1], outputs and {name: (t.shape, t.values()) for name, t in outputs.items()}
+
+    return start
+
+
+@pytest.mark.parametrize("api", [NamedEngine, BindingsEngine])
+def test_the_worker_feeds_dynamic_int64_and_shape_inputs(run_engine, api):
+    ports = {"x": ("INT32", [-1], "in"), "size": ("INT32", [2], "shape"), "y": ("FLOAT", [-1, -1], "out")}
+
+    def compute(inputs):
+        return {"y": inputs["x"].reshape(inputs["size"]) + 1}
+
+    given = {"x": np.arange(4), "size": np.array([2, 2])}
+    assert run_engine(api, ports, compute, given) == ("run", {"y": ((2, 2), (1, 2, 3, 4))})
+    shapes = [{"name": "x", "opt": [3]}, {"name": "size", "opt": [1, 3]}]
+    assert run_engine(api, ports, compute, {}, {"shapes": shapes}) == ("run", {"y": ((1, 3), (1, 1, 1))})
+
+
+def test_the_worker_reads_an_output_whose_shape_depends_on_the_data(run_engine):
+    ports = {"x": ("BOOL", [3], "in"), "y": ("INT32", [-2], "out")}
+    result = run_engine(NamedEngine, ports, lambda v: {"y": np.flatnonzero(v["x"])}, {"x": np.array([1, 0, 1], bool)})
+    assert result == ("run", {"y": ((2,), (0, 2))})
+
+
+def test_the_worker_reports_a_failed_load_and_a_cuda_fault(run_engine, capsys):
+    assert run_engine(None, {}, None, {}) == ("load", None)
+    capsys.readouterr()
+    ports = {"y": ("FLOAT", [1], "out")}
+    assert run_engine(NamedEngine, ports, lambda _: {"y": [1]}, {}, sync_error=700) == ("run", None)
+    log = capsys.readouterr().out
+    assert (log, read_failure(log, stage="run").kind) == (f"[E] {ILLEGAL}\n", "cuda-fault")

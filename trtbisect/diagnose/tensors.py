@@ -83,10 +83,13 @@ def _difference(actual: Array, expected: Array, atol: float, rtol: float) -> str
     finite = np.isfinite(actual)
     if count := np.count_nonzero(~finite & np.isfinite(expected)):
         return f"NaN or Inf at {count} of {actual.size} places"
-    actual, expected = actual[finite], expected[finite]
+    # Polygraphy's statistics take seconds on a large tensor, so it gets only the values that can be wrong.
+    with np.errstate(all="ignore"):
+        doubtful = finite & ~(np.abs(actual - expected) <= atol)
+    actual, expected = actual[doubtful], expected[doubtful]
+    if not actual.size:
+        return None
     if np.isfinite(expected).all():
-        if np.array_equal(actual, expected):
-            return None
         with _quiet(), np.errstate(all="ignore"):
             compare = SimpleCompareFunc(atol=atol, rtol=rtol)
             if compare(IterationResult({"output": actual}), IterationResult({"output": expected}))["output"]:

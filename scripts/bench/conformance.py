@@ -22,8 +22,10 @@ class Conformance(NamedTuple):
     cells: int
     builds: int
     fails: int
-    without_verdict: int
-    """Cells that met a bug in trtbisect or a fault of the environment."""
+    environment: int
+    """Without a GPU, the operators whose plugins need one."""
+    crashes: int
+    """Cells that met a bug in trtbisect."""
     groups: int
     sweep_seconds: float
     """Wall time, less the reductions."""
@@ -60,7 +62,8 @@ def sweep_conformance(groups: int = 20, keep: Path | None = None) -> Conformance
             cells=cells,
             builds=statuses["builds"],
             fails=statuses["fails"],
-            without_verdict=statuses["skipped"] + statuses["environment"],
+            environment=statuses["environment"],
+            crashes=sum(cell["traceback"] is not None for cell in document["cells"]),
             groups=len(document["groups"]),
             sweep_seconds=wall,
             driver_ms_per_cell=1000 * cpu / cells,

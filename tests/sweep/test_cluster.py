@@ -31,7 +31,9 @@ def cluster(tmp_path_factory):
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     roles = {role: {"key": key, "cert": certificate} for role in ("client", "scheduler", "worker")}
     tls = {"ca-file": certificate, **roles}
-    (folder / "dask.json").write_text(json.dumps({"distributed": {"comm": {"require-encryption": True, "tls": tls}}}))
+    # By default the scheduler tries to reach a killed worker for 30 s.
+    comm = {"require-encryption": True, "tls": tls, "timeouts": {"connect": "5s"}}
+    (folder / "dask.json").write_text(json.dumps({"distributed": {"comm": comm}}))
     processes = []
 
     def start(*arguments):
@@ -127,6 +129,9 @@ def test_a_scheduler_that_cannot_be_reached(zoo, capsys):
     with socket.socket() as unheard, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
         unheard.bind(("127.0.0.1", 0))
         assert zoo.command("--scheduler", f"tcp://127.0.0.1:{unheard.getsockname()[1]}") == 4
-    assert "Cannot reach the Dask scheduler" in capsys.readouterr().err
+        assert "Cannot reach the Dask scheduler" in capsys.readouterr().err
+        with dask.config.set({"distributed.comm.tls.ca-file": None, "distributed.comm.tls.client.cert": None}):
+            assert zoo.command("--scheduler", f"tls://127.0.0.1:{unheard.getsockname()[1]}") == 2
+    assert "Dask's TLS settings" in capsys.readouterr().err
     assert zoo.command("--scheduler", "") == 2
     assert not zoo.out.exists()

@@ -79,6 +79,7 @@ def test_which_files_are_models(read, tmp_path):
     [
         ("", "names no models"),
         ("models = [", "not valid TOML"),
+        ("\nmodels =\xa0[]", r"line 2.*Correct 'models =\\xa0"),
         ("models = " + "[" * 5000, "nested too deeply|not valid TOML"),
         ('models = ["none/*"]', "no model matches 'none/"),
         ("models = [1]", "models is .* must be a list of text"),

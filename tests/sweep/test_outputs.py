@@ -1,5 +1,9 @@
 """The matrix in a real browser, and names that must stay text in every output."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 from markdown_it import MarkdownIt
 
@@ -62,3 +66,10 @@ def test_names_stay_text(tmp_path, visit, capsys):
     opened = visit(zoo.out / "index.html")
     assert opened.page.inner_text("#matrix tbody th") == f"zoo/{shown}.onnx"
     assert (opened.page.locator("img").count(), opened.errors, opened.requests) == (0, [], [])
+
+
+def test_a_terminal_that_has_only_ascii(zoo):
+    (zoo.root / "zoo/größe.onnx").touch()
+    command = [sys.executable, "-m", "trtbisect", "sweep", zoo.manifest, "-o", zoo.out]
+    done = subprocess.run(command, env={**os.environ, "PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
+    assert (done.returncode, r"gr\xf6\xdfe.onnx is empty" in done.stdout) == (0, True)

@@ -1,5 +1,6 @@
 """The sweep command."""
 
+import io
 import json
 import sys
 import time
@@ -65,6 +66,8 @@ def _print_summary(document: dict[str, Any], output: Path) -> None:
     from trtbisect.report.pages import visible
     from trtbisect.sweep import wording
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(width=None if sys.stdout.isatty() else 160)
 
     def say(text: str, style: str = "") -> None:

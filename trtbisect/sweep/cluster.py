@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import shutil
 import threading
 import time
@@ -21,7 +23,9 @@ from trtbisect.sweep.history import Reduction
 from trtbisect.sweep.triage import Job
 
 try:
-    from distributed import Client, KilledWorker
+    from distributed import Client, KilledWorker, Security
+    from distributed import TimeoutError as StillRunning
+    from distributed.comm.core import connect
 
     from trtbisect.sweep import remote
 except ImportError:
@@ -39,11 +43,20 @@ class _Undone(Exception):
     """The cluster could not do one piece of work; the rest goes on."""
 
 
+async def _knock(address: str) -> None:
+    """A Client that fails to start can hang for a minute when it is collected."""
+    connection = await connect(address, **Security().get_connection_args("client"))
+    await connection.close()
+
+
 class Cluster:
     def __init__(self, address: str, jobs: int | None) -> None:
         if not address.strip():
             raise InputError("--scheduler is empty; give an address such as tls://HOST:8786")
+        # It logs a traceback for each lost connection, which is handled and reported here.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         try:
+            asyncio.run(_knock(address))
             self._client: Any = Client(address, set_as_default=False, direct_to_workers=False)
         except (ValueError, TypeError) as error:
             raise InputError(
@@ -111,11 +124,13 @@ class Cluster:
                     for name, path in remote.files_to_send(task).items()
                 ]
                 future = self._client.submit(function, *arguments, parcel, resources=dict(spec.resources), pure=False)
-                while True:
-                    with suppress(TimeoutError):
-                        answer: Answer = future.result(_CHECK_SECONDS)
-                        return answer
-                    self._require_worker(spec)
+                while not future.done():
+                    try:
+                        future.exception(_CHECK_SECONDS)
+                    except StillRunning:
+                        self._require_worker(spec)
+                answer: Answer = future.result()
+                return answer
             except (CancelledError, KilledWorker, OSError) as error:
                 last = error
             except (_Undone, EnvironmentFault):

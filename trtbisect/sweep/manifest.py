@@ -66,7 +66,10 @@ def read_manifest(path: Path, output: Path) -> Manifest:
             raise InputError(f"this trtbisect reads manifests up to version {_VERSION}. Upgrade trtbisect.")
         return _manifest(Table(values, "", _TOP_KEYS), Path(os.path.abspath(path)).parent, output)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+        # Shown as a literal, which brings out a no-break space or a lone backslash.
+        number = re.search(r"at line (\d+)", str(error))
+        line = shown(text.split("\n")[int(number[1]) - 1]) if number else "its end"
+        raise InputError(f"{path} is not valid TOML: {error}. Correct {line}.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a manifest. Check that it is the right file.") from None
     except InputError as error:

@@ -56,7 +56,7 @@ class Table:
         value: str | bool = self._values.get(key, False)
         if isinstance(value, bool):
             return when_true if value else None
-        self._require(key, _is_text(value), "true, or text in quotes")
+        self._require(key, _is_text(value), "true, or text that is not empty")
         return value
 
     def amount(self, key: str) -> float | None:
@@ -67,7 +67,7 @@ class Table:
 
     def count(self, key: str) -> int | None:
         value: int | None = self._values.get(key)
-        self._require(key, value is None or (type(value) is int and value >= 0), "a whole number, 0 or more")
+        self._require(key, value is None or (type(value) is int and value >= 0), "a whole number without quotes")
         return value
 
     def _require(self, key: str, valid: bool, wanted: str) -> None:

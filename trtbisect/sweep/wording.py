@@ -89,7 +89,8 @@ def reduction(group: Json) -> str:
 
 def notices(document: Json) -> list[str]:
     lines = [
-        f"Builder {fault['builder']} is at fault for {counted(fault['cells'], 'cell')}: {fault['reason']}"
+        f"The environment of the builder {fault['builder']} stopped {counted(fault['cells'], 'cell')}: "
+        + fault["reason"]
         for fault in document["environment_faults"]
     ]
     if removed := document["removed"]:

@@ -125,7 +125,7 @@ class _Editor:
 
     def edit_anywhere(self, message: Message) -> None:
         if kept := _KEPT_FIELDS.get(message.DESCRIPTOR.name):
-            for name in message.DESCRIPTOR.fields_by_name.keys() - kept.split():
+            for name in set(message.DESCRIPTOR.fields_by_name).difference(kept.split()):
                 message.ClearField(name)
         if isinstance(message, onnx.TensorShapeProto.Dimension) and message.dim_param:
             message.dim_param = self._name("dim", message.dim_param)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from jinja2 import Template
 
@@ -11,6 +12,7 @@ from trtbisect.bisect.lab import Lab, OutOfTime
 from trtbisect.bisect.meter import Meter
 from trtbisect.errors import InputError
 from trtbisect.files import write_file
+from trtbisect.graph.index import Graph
 from trtbisect.graph.runtime import Runtime
 from trtbisect.report import figures, markdown, words
 from trtbisect.report.anonymous import CannotAnonymize
@@ -29,6 +31,13 @@ from trtbisect.strategies.isolate import Repro
 
 _GITHUB_BYTES = 25_000_000
 _PAGES = ("issue.md", "report.html")
+
+
+@runtime_checkable
+class _RunsEngines(Protocol):
+    """The builder of --run and --accuracy. It seeds the inputs whose names the user's model does not have."""
+
+    def save_values(self, part: Graph, folder: Path) -> None: ...
 
 
 def prepare() -> None:
@@ -54,10 +63,10 @@ def write_bundle(
         try:
             nearest = nearest_that_builds(repro, shared.diagnosis.matrix, lab, rows_built=not anonymize)
             contents = _contents(findings, shared, folder, meter)
-            _save_repros(findings, shared, root)
+            _save_repros(findings, shared, root, lab)
             if nearest:
                 contents.add_nearest(nearest)
-                _save_nearest(nearest, contents.nearest, shared, root / NEAREST_FOLDER)
+                _save_nearest(nearest, contents.nearest, shared, root / NEAREST_FOLDER, lab)
                 findings.nearest = contents.nearest
             contents.add_answers(passes_checker(root / "repro.onnx"), runs.result())
         except BaseException:
@@ -83,18 +92,23 @@ def _contents(findings: Findings, shared: Shared, folder: Folder, meter: Meter) 
     return Contents(findings, shared, releases, meter)
 
 
-def _save_repros(findings: Findings, shared: Shared, root: Path) -> None:
+def _save_repros(findings: Findings, shared: Shared, root: Path, lab: Lab) -> None:
     assert findings.toolchain
     for fault in shared.faults:
         case = fault.repro.case
         shown = Repro(case.with_settings(shared.settings(case.settings)), fault.repro.failure, fault.repro.log)
         save_script(shown, findings.toolchain, findings.timeout, root / fault.folder)
+        if shared.anonymous and isinstance(lab.builder, _RunsEngines):
+            lab.builder.save_values(case.graph, root / fault.folder)
 
 
-def _save_nearest(nearest: Nearest, difference: str, shared: Shared, folder: Path) -> None:
+def _save_nearest(nearest: Nearest, difference: str, shared: Shared, folder: Path, lab: Lab) -> None:
     save_model(with_scrubbed_remarks(nearest.case, shared.scrub), folder / "repro.onnx")
     summary = f"This copy is for comparison, and does not fail.\n{difference}"
-    write_file(folder / "repro.py", repro_script(shared.settings(nearest.case.settings), None, summary))
+    stage = shared.faults[0].repro.failure.stage
+    write_file(folder / "repro.py", repro_script(shared.settings(nearest.case.settings), None, summary, stage))
+    if isinstance(lab.builder, _RunsEngines):
+        lab.builder.save_values(nearest.case.graph, folder)
 
 
 def _notes(contents: Contents, folder: Folder, size: int) -> list[str]:
@@ -107,9 +121,7 @@ def _notes(contents: Contents, folder: Folder, size: int) -> list[str]:
             "Do not send report.json or private/, which has the real repro and the map of names."
         )
         if any((folder.real_repros / name).exists() for name in DATA_FILES):
-            notes.append(
-                f"{' and '.join(DATA_FILES)} hold real data, so they are in private/real and not in the bundle."
-            )
+            notes.append("The real inputs and outputs are left out, in private/real; the bundle has generated ones.")
     if contents.side_files:
         notes.append(
             f"The repro needs {', '.join(contents.side_files)}, which the bundle does not include; "

@@ -32,6 +32,7 @@ _BY_STAGE = {
     "accuracy": "gives wrong results in",
 }
 _LEAD = re.compile(r"^.{0,200}(?:Error Code:? \d+: [A-Za-z ]+\(|\.(?:cpp|h|cu|cc):\d+: (?:CHECK\(false\) failed\. )?)")
+_SWITCH = re.compile(r"(tactic source|preview) (\S+)")
 _LONGEST_LINE = 700
 _MOST_LISTED_NODES = 20
 
@@ -116,13 +117,18 @@ class Contents:
             self.releases.append(Release("unknown" if self.is_check else toolchain.name, "fails", ""))
         self.needs = list(map(scrub, diagnosis.needs))
         self.thresholds = [
-            f"{limit.quantity}: the {'full model' if limit.on == 'model' else 'repro'} {self.passes} at "
-            f"{limit.builds_at:,} and fails at {limit.fails_at:,}."
+            f"The {'full model' if limit.on == 'model' else 'repro'} {self.passes} at {limit.builds_at:,} and fails at "
+            f"{limit.fails_at:,} ({limit.quantity})."
             for limit in diagnosis.thresholds
         ]
         self.matrix: dict[str, list[Variation]] = defaultdict(list)
         for row in diagnosis.matrix:
-            self.matrix[row.setting].append(replace(row, detail=words.clipped(scrub(row.detail), 300)))
+            switch = _SWITCH.fullmatch(row.setting)
+            setting, value = (switch[1], f"{switch[2]} {row.value}") if switch else (row.setting, row.value)
+            self.matrix[setting].append(replace(row, value=value, detail=words.clipped(scrub(row.detail), 300)))
+        for rows in self.matrix.values():
+            if all(row.value.isdigit() for row in rows):
+                rows.sort(key=lambda row: int(row.value))
         self.cures = [
             Cure(scrub(cure.description), self._cure_command(cure.flags, cure.model), cure.model is not None)
             for cure in diagnosis.workarounds
@@ -132,7 +138,8 @@ class Contents:
         self.tried = [
             words.clipped(scrub(f"{one.description} {one.outcome}"), _LONGEST_LINE) for one in diagnosis.tried
         ]
-        self.builds, self.chart = meter.builds, figures.chart(meter.history, meter.seconds)
+        self.builds, self.seconds = meter.builds, meter.seconds
+        self.chart = figures.chart(meter.history or [(0, self.original_nodes)])
         self.checker = self.onnxruntime = Answer(None)
         self.nearest = self.nearest_command = ""
 

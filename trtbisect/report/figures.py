@@ -65,15 +65,16 @@ class Chart:
     seconds: float
 
 
-def chart(history: Sequence[tuple[float, int]], seconds: float) -> Chart:
-    top = max([2, *(nodes for _, nodes in history)])
+def chart(history: Sequence[tuple[float, int]]) -> Chart:
+    """It ends soon after the last step, since the diagnosis that follows can take far longer than the search."""
+    top, seconds = max(2, *(nodes for _, nodes in history)), max(0.1, 1.15 * history[-1][0])
 
     def height(nodes: int) -> int:
         return round(CHART_HEIGHT * (1 - math.log(max(nodes, 1)) / math.log(top)))
 
     stairs = "".join(f"H{CHART_WIDTH * at / seconds:.1f}V{height(nodes)}" for at, nodes in history)
     decades = [10**power for power in range(7) if height(10**power) >= 14]
-    start = height(history[0][1] if history else top)
+    start = height(history[0][1])
     return Chart(f"M0 {start}{stairs}H{CHART_WIDTH}", [(height(nodes), nodes) for nodes in (*decades, top)], seconds)
 
 

@@ -7,7 +7,7 @@ import re
 from trtbisect.report.pages import visible
 
 _PLAIN_WORD = re.compile(r"""&|(?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[.,;:()'"%=/+…-])*""")
-_ACTIVE_WORD = re.compile(r"^[-+/]|://|www\.|:\w+:|GH-\d")
+_ACTIVE_WORD = re.compile(r"^[-/]|://|www\.|:\w+:|GH-\d")
 
 
 def code(text: str) -> str:

@@ -30,6 +30,8 @@ _MOST_OF_A_KIND = 6
 _SECONDS = 60
 """No further edit is tried after this long, and no build may take longer."""
 
+_ROW_PHRASES = {"precision": "in {value}", "shapes": "with {value} shapes", "together": "with {value}"}
+
 _Edit = tuple[str, Graph | None]
 
 
@@ -47,7 +49,12 @@ def nearest_that_builds(repro: Repro, matrix: Sequence[Variation], lab: Lab, *, 
     """
     case = repro.case
     rows = [
-        Nearest(row.case, f"with {row.setting}: {row.value}") for row in matrix if row.effect == "builds" and row.case
+        Nearest(
+            row.case,
+            _ROW_PHRASES.get(row.setting, "with {setting} {value}").format(setting=row.setting, value=row.value),
+        )
+        for row in matrix
+        if row.effect == "builds" and row.case
     ]
     other_models = [row for row in rows if row.case.content != case.content]
     if rows_built and other_models:

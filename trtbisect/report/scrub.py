@@ -41,7 +41,7 @@ class Scrubber:
         Exporters name nodes like paths, so a path is one that starts in a folder that a machine has, and that is
         not among `node_names`. With `every_path` only TensorRT's own source files stay. `command` may name hosts.
         """
-        self._names = [name for name in node_names if name.startswith("/")]
+        self._names = {found[0] for found in map(re.compile(f"/{_PATH_REST}").match, node_names) if found}
         self._files = sorted(files.items(), key=lambda entry: -len(entry[0]))
         known = {str(form) for folder in (*folders, Path.home()) for form in (folder.absolute(), folder.resolve())}
         roots = {*_USUAL_ROOTS}
@@ -68,10 +68,12 @@ class Scrubber:
 
     def _without_folder(self, found: re.Match[str]) -> str:
         path = found[0]
-        if any(path.startswith(name) or name.startswith(path) for name in self._names):
+        # TensorRT joins names with three dots, and adds a number to some.
+        name = path.partition("...")[0]
+        if self._names & {name, name.rstrip("."), name.rpartition("_")[0]}:
             return path
-        last = re.split(r"[/\\]", path)[-1]
-        return last if "." in last.strip(".") and "/" in path.removeprefix("/home/") else "PATH"
+        *_, parent, last = re.split(r"[/\\]", path)
+        return last if "." in last.strip(".") and parent not in ("home", "Users") else "PATH"
 
 
 def without_names(text: str, neutral: Mapping[str, str]) -> str:

@@ -41,7 +41,7 @@ def tensor_type(graph: Graph, name: str) -> str:
         str(dim) if dim is not None else "?" if fact.guessed else f"{sizes[MIN]}..{sizes[MAX]}"
         for dim, sizes in zip(fact.dims, fact.sizes, strict=True)
     ]
-    is_doubtful = fact.guessed and "?" not in sizes
+    is_doubtful = fact.guessed and "?" not in sizes and name not in graph.outputs
     return f"{type_name(fact.elem_type)} [{', '.join(sizes)}]" + " (assumed)" * is_doubtful
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -39,6 +39,12 @@ _MOST_ROUNDS = 32
 """Of --all, counting those that only find another instance of a known fault."""
 
 
+def _prepare_report() -> None:
+    from trtbisect.report.bundle import prepare
+
+    prepare()
+
+
 class Pipeline:
     def __init__(
         self,
@@ -72,10 +78,13 @@ class Pipeline:
 
     def _investigate(self, stack: ExitStack) -> None:
         options, findings = self._options, self._findings
+        runtime = stack.enter_context(closing(Runtime()))
+        runtime.start()
         source = self._load()
+        # Uses the time spent waiting for builds.
+        threading.Thread(target=_prepare_report, daemon=True).start()
         journal = stack.enter_context(closing(Journal(self._folder.journal)))
         jobs = options.jobs or self._builder.default_jobs()
-        runtime = stack.enter_context(closing(Runtime()))
         findings.original = original = as_built(source, self._builder.toolchain())
         criteria: object = (options.fail_regex, options.fail_codes)
         if options.goal == "run" and not options.trtexec:
@@ -152,11 +161,10 @@ class Pipeline:
             findings.notes.append(
                 "The budget ran out after the repro was confirmed. The same command resumes with the rest."
             )
-        if importlib.util.find_spec("trtbisect.report.bundle"):
-            from trtbisect.report.bundle import write_bundle
+        from trtbisect.report.bundle import write_bundle
 
-            with self._meter.during("report"):
-                write_bundle(findings, self._folder, lab, isolation.runtime, self._meter, anonymize=options.anonymize)
+        with self._meter.during("report"):
+            write_bundle(findings, self._folder, lab, isolation.runtime, self._meter, anonymize=options.anonymize)
 
     def _load(self) -> Candidate:
         """Reads the model before asking the builder for anything, so that bad input is reported as such."""

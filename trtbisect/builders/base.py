@@ -109,7 +109,7 @@ class Outcome:
     inconclusive: bool = False
     """The build says nothing about the failure, such as a check that failed without matching --fail-regex."""
     matched: bool = False
-    """The check met the user's --fail-regex and --fail-code, which by their definition is the failure."""
+    """The check's output met --fail-regex, which by the user's definition is the failure. An exit code says less."""
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class CommandBuilder(Builder):
         if (self._patterns and not found) or (self._codes and not has_code):
             return replace(outcome, passed=False, inconclusive=True)
         log = _with_cause(outcome.log, found) if found else outcome.log
-        return replace(outcome, passed=False, matched=True, timed_out=False, log=log)
+        return replace(outcome, passed=False, matched=found is not None, timed_out=False, log=log)
 
 
 def _script(check: str) -> tuple[str, bool]:

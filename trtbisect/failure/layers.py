@@ -114,7 +114,8 @@ def parsed_node(text: str) -> ParsedNode | None:
     if not (number or named or error):
         return None
     name = error[1] if error else named[named.lastindex or 0].strip() if named else None
-    operator = parsing[1] if parsing else error[2] if error else missing_plugin(text)
+    # For a fault inside a body, only the error object names the inner operator.
+    operator = (error and error[2]) or (parsing[1] if parsing else missing_plugin(text))
     return ParsedNode(
         operator or None, name or None, parsing[2] if parsing else None, int(number[1]) if number else None
     )

@@ -108,6 +108,8 @@ def _is_from_builder(message: Message) -> bool:
 def _parsed_node(run: Transcript, root: Message | None) -> layers.ParsedNode | None:
     if root is None or run.stage not in (None, "parse") or _is_from_builder(root):
         return None
+    if "importInput" in root.text:  # It belongs to no node, whichever ones the parser goes on to report.
+        return None
     return layers.parsed_node("\n".join(message.text for message in run.messages if message.severity != "warning"))
 
 

@@ -64,7 +64,7 @@ def open_body(graph: Graph, place: Place, which: int) -> Graph | None:
         read = {replacements.get(name, name) for node in nodes for name in names_read(node)}
         produced = {name for node in body.node for name in node.output}
         for name in dict.fromkeys(value.name for value in body.output):
-            if name in produced and name not in read and graph.facts[name].elem_type:
+            if name in produced and name not in read:
                 outputs.append(describe(name, graph.facts[name]))
         del scope.output[:]
         scope.output.extend(outputs)
@@ -148,7 +148,7 @@ def _finish(
     if scope is not model.graph:
         remove_where(scope.initializer, lambda tensor: tensor.name not in used)
     model.ir_version = max(model.ir_version, 4)
-    if not model.graph.node or any(not value.type.tensor_type.elem_type for value in model.graph.input):
+    if not model.graph.node:
         return None
     edited = rechecked(graph, graph.derive(model, filter(None, ranges)))
     return edited and cut(edited, range(len(edited.nodes)), idle=False)

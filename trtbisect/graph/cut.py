@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 
 import onnx_graphsurgeon as gs
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from trtbisect.graph.facts import INTEGERS, MAX, MIN, OPT, Fact
 from trtbisect.graph.index import Graph
@@ -31,7 +31,7 @@ def cut(
     `hide` removes them, with the nodes that only they need. `idle` keeps inputs and weights that nothing used.
     """
     rewire = rewire or {}
-    wired, tensors = _wire(graph, _with_containers(graph, keep, rewire), rewire)
+    wired, tensors = _wire(graph, _with_containers(graph, keep, rewire) if freeze else sorted(keep), rewire)
     exposed = {*expose, *(rewire[name] for name in graph.outputs if name in rewire)}
     outputs = [name for name in graph.outputs if (name in tensors and tensors[name].inputs)]
     outputs += [
@@ -44,7 +44,7 @@ def cut(
         wired.outputs = [tensors[name] for name in outputs]
         wired.cleanup()
     elif not outputs and wired.nodes:
-        outputs = [tensor.name for tensor in wired.nodes[-1].outputs[:1] if graph.facts[tensor.name].elem_type]
+        outputs = [tensor.name for tensor in wired.nodes[-1].outputs[:1]]
     if not outputs:
         return None
     needed = dict.fromkeys(tensor.name for node in wired.nodes for tensor in node.inputs if not tensor.inputs)
@@ -75,20 +75,33 @@ def rechecked(graph: Graph, edited: Graph) -> Graph | None:
         del scope.value_info[:]
         scope.value_info.extend(stated)
         for value in scope.output:
-            if value.name not in plugin_outputs and value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
+            if value.name not in plugin_outputs:
+                _clear_shape(value.type)
     result = edited.derive(model)
     if result.faults > graph.faults:
         return None
     for scope in all_graphs(model.graph):
         for value in scope.output if scope is model.graph else (*scope.input, *scope.output):
-            if (fact := result.facts.get(value.name)) and fact.elem_type:
+            if fact := result.facts.get(value.name):
                 value.CopyFrom(describe(value.name, fact))
     return cut(result, range(len(result.nodes)))
 
 
 def describe(name: str, fact: Fact) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, fact.elem_type, fact.dims)
+    container = fact.points[OPT].container
+    if container is None:
+        return helper.make_tensor_value_info(name, fact.elem_type, fact.dims)
+    value = helper.make_value_info(name, TypeProto.FromString(container))
+    _clear_shape(value.type)
+    return value
+
+
+def _clear_shape(declared: TypeProto) -> None:
+    kind = declared.WhichOneof("value")
+    if kind == "tensor_type":
+        declared.tensor_type.ClearField("shape")
+    elif kind in ("sequence_type", "optional_type"):
+        _clear_shape(getattr(declared, kind).elem_type)
 
 
 def supply(graph: Graph, name: str, target: GraphProto, freeze: bool) -> ShapeRange | None:
@@ -101,6 +114,9 @@ def supply(graph: Graph, name: str, target: GraphProto, freeze: bool) -> ShapeRa
         return None
     if freeze and fact.has_value:
         target.initializer.append(numpy_helper.from_array(fact.array(), name))
+        return None
+    if not fact.elem_type:
+        target.input.append(describe(name, fact))
         return None
     target.input.append(helper.make_tensor_value_info(name, fact.elem_type, _symbolic_dims(graph, name, fact)))
     if None in fact.dims:

@@ -26,6 +26,8 @@ class Point(NamedTuple):
     dims: Dims
     value: bytes | None = None
     """Known only for tensors small enough to take part in shape arithmetic."""
+    container: bytes | None = None
+    """The serialized type of a sequence, an optional or a map."""
 
 
 class Fact(NamedTuple):
@@ -54,12 +56,12 @@ class Fact(NamedTuple):
         return self.has_value and len(set(self.points)) == 1
 
     def array(self, at: int = OPT) -> Array:
-        dims, value = self.points[at]
+        dims, value, _ = self.points[at]
         assert value is not None
         return np.frombuffer(value, helper.tensor_dtype_to_np_dtype(self.elem_type)).reshape(dims)
 
     def without_value(self) -> Fact:
-        return self._replace(points=tuple(Point(point.dims) for point in self.points))
+        return self._replace(points=tuple(point._replace(value=None) for point in self.points))
 
 
 def is_tracked(elem_type: int, dims: Dims) -> bool:
@@ -70,6 +72,16 @@ def is_tracked(elem_type: int, dims: Dims) -> bool:
 
 def static_fact(elem_type: int, dims: Dims, value: bytes | None = None) -> Fact:
     return Fact(elem_type, (Point(dims, value),) * 4)
+
+
+UNKNOWN = static_fact(TensorProto.FLOAT, (1,))._replace(guessed=True)
+
+
+class Facts(dict[str, Fact]):
+    """By tensor name. A name that the model never defines reads as UNKNOWN."""
+
+    def __missing__(self, name: str) -> Fact:
+        return UNKNOWN
 
 
 def stored_fact(tensor: TensorProto) -> Fact:
@@ -84,6 +96,9 @@ def stored_fact(tensor: TensorProto) -> Fact:
 
 def input_fact(value: ValueInfoProto, shape: ShapeRange | None) -> Fact:
     elem_type, dims = value.type.tensor_type.elem_type, declared_dims(value)
+    if not value.type.HasField("tensor_type"):
+        container = Point((), container=value.type.SerializeToString())
+        return Fact(TensorProto.UNDEFINED, (container,) * 4) if container.container else UNKNOWN
     if shape is None:
         return static_fact(elem_type, tuple(1 if dim is None else dim for dim in dims))
     if None in dims:

@@ -9,7 +9,7 @@ from functools import cached_property
 import onnx
 from onnx import ModelProto, NodeProto
 
-from trtbisect.graph.facts import Fact
+from trtbisect.graph.facts import Facts
 from trtbisect.graph.inference import Inference, Memo
 from trtbisect.graph.protos import all_nodes, count_nodes, is_op, names_read, node_key
 from trtbisect.graph.weights import WeightStore
@@ -89,8 +89,8 @@ class Graph:
         return Inference(self.model, self.shapes, self._memo)
 
     @property
-    def facts(self) -> dict[str, Fact]:
-        """By tensor name, inside bodies too."""
+    def facts(self) -> Facts:
+        """Of the tensors inside bodies too."""
         return self._inference.facts
 
     @property

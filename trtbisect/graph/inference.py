@@ -19,7 +19,9 @@ from trtbisect.graph.facts import (
     GUESSED_SIZES,
     MAX,
     PROBE,
+    UNKNOWN,
     Fact,
+    Facts,
     Point,
     input_fact,
     is_tracked,
@@ -31,7 +33,6 @@ from trtbisect.graph.protos import bodies, called_functions, copied, is_op
 from trtbisect.settings import ShapeRange
 
 _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
-_UNKNOWN = static_fact(TensorProto.FLOAT, (1,))._replace(guessed=True)
 
 
 class _Result(NamedTuple):
@@ -40,6 +41,7 @@ class _Result(NamedTuple):
     elem_type: int | None
     dims: tuple[int | None, ...] | None = None
     value: bytes | None = None
+    container: bytes | None = None
 
 
 _Inputs = tuple[tuple[int, Point] | None, ...]
@@ -58,7 +60,7 @@ class Inference:
     def __init__(self, model: ModelProto, shapes: Mapping[str, ShapeRange], memo: Memo) -> None:
         self._model, self._memo = model, memo
         self._whole: dict[object, tuple[list[list[_Result]], bool]] = {}
-        self.facts = {value.name: input_fact(value, shapes.get(value.name)) for value in model.graph.input}
+        self.facts = Facts((value.name, input_fact(value, shapes.get(value.name))) for value in model.graph.input)
         self.faults = 0
         """How many nodes ONNX finds wrong."""
         self._walk(model.graph)
@@ -69,17 +71,20 @@ class Inference:
             self.facts[sparse.values.name] = static_fact(sparse.values.data_type, tuple(sparse.dims))
         declared = {value.name: value for value in (*graph.value_info, *graph.output)}
         for node in graph.node:
-            inputs = [self.facts.get(name, _UNKNOWN) if name else None for name in node.input]
+            inputs = [self.facts[name] if name else None for name in node.input]
             if is_op(node, "Constant") and node.attribute and node.attribute[0].name == "value":
                 outputs = [stored_fact(node.attribute[0].t)]
             elif is_op(node, "If", "Loop", "Scan") and bodies(node):
                 outputs = self._control_flow(node, inputs)
             else:
+                for body in bodies(node):
+                    self.facts.update((value.name, input_fact(value, None)) for value in body.input)
+                    self._walk(body)
                 outputs = self._plain(node, inputs, declared)
-            self.facts.update(zip(node.output, outputs + [_UNKNOWN] * len(node.output), strict=False))
+            self.facts.update(zip(node.output, outputs + [UNKNOWN] * len(node.output), strict=False))
 
     def _control_flow(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:
-        given = [(fact or _UNKNOWN).without_value() for fact in inputs]
+        given = [(fact or UNKNOWN).without_value() for fact in inputs]
         settings = {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.HasField("g")}
         states, lengths = len(given), GUESSED_SIZES
         if node.op_type == "Loop":
@@ -97,7 +102,7 @@ class Inference:
         for body in bodies(node):
             self.facts.update(zip((value.name for value in body.input), given, strict=False))
             self._walk(body)
-        results = [self.facts.get(value.name, _UNKNOWN).without_value() for value in bodies(node)[0].output]
+        results = [self.facts[value.name].without_value() for value in bodies(node)[0].output]
         if node.op_type == "If":
             return results
         results = results[1:] if node.op_type == "Loop" else results
@@ -116,7 +121,7 @@ class Inference:
         per_output, faulty = self._whole[key]
         guessed = any(fact.guessed for fact in inputs if fact)
         self.faults += faulty and not guessed
-        like = next(filter(None, inputs), _UNKNOWN)
+        like = next(filter(None, inputs), UNKNOWN)
         return [
             _settle(results, declared.get(name), like, guessed)
             for name, results in zip(node.output, per_output, strict=True)
@@ -137,7 +142,7 @@ class Inference:
 
     def _infer(self, original: NodeProto, inputs: _Inputs) -> list[_Result] | None:
         """None when the node is wrong for these inputs."""
-        if any(given and given[0] == TensorProto.UNDEFINED for given in inputs) or bodies(original):
+        if bodies(original):
             return [_Result(None)] * len(original.output)
         node = copied(original)
         node.input[:] = [f"in{index}" if given else "" for index, given in enumerate(inputs)]
@@ -148,8 +153,10 @@ class Inference:
         arrays = {}
         for name, given in zip(node.input, inputs, strict=True):
             if given and given[1].value is not None:
-                arrays[name] = static_fact(given[0], *given[1]).array()
+                arrays[name] = static_fact(given[0], given[1].dims, given[1].value).array()
                 model.graph.initializer.append(numpy_helper.from_array(arrays[name], name))
+            elif given and given[1].container:
+                model.graph.input.add(name=name).type.ParseFromString(given[1].container)
             elif given:
                 model.graph.input.append(helper.make_tensor_value_info(name, given[0], given[1].dims))
         try:
@@ -188,7 +195,8 @@ class Inference:
 
 def _read(value: ValueInfoProto) -> _Result:
     if not value.type.HasField("tensor_type"):
-        return _Result(TensorProto.UNDEFINED, ()) if value.type.WhichOneof("value") else _Result(None)
+        container = value.type.SerializeToString()
+        return _Result(TensorProto.UNDEFINED, (), None, container) if container else _Result(None)
     tensor = value.type.tensor_type
     return _Result(tensor.elem_type or None, declared_dims(value) if tensor.HasField("shape") else None)
 
@@ -217,6 +225,8 @@ def _is_possible(node: NodeProto, inputs: _Inputs, results: list[_Result]) -> bo
 
 
 def _with_sizes(fact: Fact, sizes: Sequence[tuple[int, ...]]) -> Fact:
+    if any(point.container for point in fact.points):
+        return fact
     return fact._replace(points=tuple(Point(tuple(axis[point] for axis in sizes)) for point in range(4)))
 
 
@@ -224,9 +234,11 @@ def _settle(results: list[_Result], declared: ValueInfoProto | None, like: Fact,
     """One output's fact. Gaps are filled from its declared type, then from the node's first input, `like`."""
     ranks = {len(result.dims or ()) for result in results}
     if all(map(_is_complete, results)) and len(ranks) == 1:
-        points = tuple(Point(result.dims, result.value) for result in results)  # type: ignore[arg-type]
+        points = tuple(Point(result.dims, result.value, result.container) for result in results)  # type: ignore[arg-type]
         return Fact(results[0].elem_type or 0, points, guessed)
     stated, reference = _read(declared) if declared else _Result(None), results[MAX]
+    if declared and stated.container and reference.elem_type is None:
+        return input_fact(declared, None)
     elem_type = reference.elem_type or stated.elem_type or like.elem_type or TensorProto.FLOAT
     dims = next(dims for dims in (reference.dims, stated.dims, like.dims) if dims is not None)
     stated_dims = stated.dims if stated.dims is not None and len(stated.dims) == len(dims) else dims

@@ -27,7 +27,7 @@ class Run:
 
 
 class Runtime:
-    """Starts its process on first use. Safe to share between threads; runs take turns."""
+    """Safe to share between threads; runs take turns."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -59,7 +59,8 @@ class Runtime:
             with process:
                 process.kill()
 
-    def _ask(self, request: object, timeout: float) -> Run:
+    def start(self) -> subprocess.Popen[bytes]:
+        """Returns at once, so calling it ahead of the first run hides the time that the import takes."""
         if self._process is None:
             script = Path(__file__).with_name("runtime_child.py")
             self._process = subprocess.Popen(
@@ -69,7 +70,10 @@ class Runtime:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        process = self._process
+        return self._process
+
+    def _ask(self, request: object, timeout: float) -> Run:
+        process = self.start()
         assert process.stdin and process.stdout
         timer = threading.Timer(timeout, process.kill)
         timer.start()

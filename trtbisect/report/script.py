@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import pprint
 from pathlib import Path
@@ -50,6 +51,7 @@ def _comment(line: str) -> str:
     return ("# " + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)).rstrip()
 
 
+@functools.cache
 def _worker_code(parts: tuple[str, ...]) -> tuple[list[str], list[str]]:
     """The parts' imports from the standard library, and each part without its preamble."""
     imports: set[str] = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import numpy as np
 from onnx import NodeProto
 
 from trtbisect.graph.cut import cut
@@ -48,7 +49,7 @@ def fold_constants(graph: Graph, keys: Collection[str], runtime: Runtime) -> Gra
         values.update(runtime.run(part).outputs if part else {})
 
     def fold(splice: Splice, node: NodeProto) -> bool:
-        if not all(name in values for name in node.output if name):
+        if not all(isinstance(values.get(name), np.ndarray) for name in node.output if name):
             return False
         splice.weights += [graph.store.tensor(values[name], name) for name in node.output if name]
         return True

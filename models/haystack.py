@@ -20,7 +20,7 @@ from models.parts import const, model, value
 TOKENS, HEADS = 8, 4
 FLOATS = (T.FLOAT, T.FLOAT16, T.BFLOAT16)
 # Planted beside the stream, with their own graph inputs and outputs.
-BESIDE = {"if_beside_dynamic_concat", "growing_slice_in_loop"}
+BESIDE = {"if_beside_dynamic_concat", "growing_slice_in_loop", "running_sum_scan"}
 
 
 def add_prefix(graph: GraphProto, prefix: str) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 from onnx import TensorProto as T
+from onnx.helper import make_graph
 
 from models.parts import branch, const, dtype_of, loop_body, loop_constants, model, node, qdq, value, weights
 
@@ -135,6 +136,19 @@ def attention_workspace(length: int = 2048, dtype: str = "FLOAT") -> ModelProto:
     shape = [2, 4, length, 64]
     inputs = [value("q", dtype, shape), value("k", dtype, [2, 4, 64, length]), value("v", dtype, shape)]
     return model(nodes, inputs, [value("y", dtype, shape)])
+
+
+@kernel
+def running_sum_scan(width: int = 2) -> ModelProto:
+    """A Scan that keeps a running sum; fails with --fp16."""
+    inputs = [value("sum", "FLOAT", [width]), value("row", "FLOAT", [width])]
+    outputs = [value("next", "FLOAT", [width]), value("so_far", "FLOAT", [width])]
+    body = make_graph([node("Add", "sum row", "next"), node("Identity", "next", "so_far")], "body", inputs, outputs)
+    return model(
+        [node("Scan", "start rows", "total sums", body=body, num_scan_inputs=1)],
+        [value("start", "FLOAT", [width]), value("rows", "FLOAT", [3, width])],
+        [value("total", "FLOAT", [width]), value("sums", "FLOAT", [3, width])],
+    )
 
 
 @kernel

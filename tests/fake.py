@@ -58,7 +58,7 @@ def reduce_with(builder, model, folder, flags=(), budget=None, progress=None, **
     onnx.save(model, folder / "model.onnx")
     options = {"workarounds": False, "jobs": 1, **options}
     job = Options(folder / "model.onnx", parse_flags(flags), folder / "out", **options)
-    return api.run(job, builder, Meter(budget, progress))
+    return api.run_job(job, builder, Meter(budget, progress))
 
 
 def names(model):

@@ -53,7 +53,15 @@ def random_model(seed, size):
         return nodes, available[-1]
 
     nodes, result = grow(["x"], size, 0)
-    constants = [weights("w", [4, 4]), const("six", 6, "FLOAT"), const("first", [0]), const("rest", [4]), const("trips", 2)]
-    proto = model(nodes, [value("x", "FLOAT", SHAPE), value("flag", "BOOL", [])], [value(result, "FLOAT", SHAPE)], constants)
+    constants = [
+        weights("w", [4, 4]),
+        const("six", 6, "FLOAT"),
+        const("first", [0]),
+        const("rest", [4]),
+        const("trips", 2),
+    ]
+    proto = model(
+        nodes, [value("x", "FLOAT", SHAPE), value("flag", "BOOL", [])], [value(result, "FLOAT", SHAPE)], constants
+    )
     onnx.checker.check_model(proto, full_check=True)
     return proto

@@ -52,7 +52,7 @@ def reduce(tmp_path):
         options = Options(
             tmp_path / "model.onnx", parse_flags(flags), tmp_path / "out", **{"workarounds": False, **options}
         )
-        return api.run(options, builder or OnnxRuntimeBuilder(), Meter())
+        return api.run_job(options, builder or OnnxRuntimeBuilder(), Meter())
 
     return start
 

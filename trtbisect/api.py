@@ -109,10 +109,10 @@ def reduce(
     )
     meter = Meter(budget, progress)
     builder = open_builder(options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes)
-    return _run(options, builder, meter)
+    return run_job(options, builder, meter)
 
 
-def run(options: Options, builder: Builder, meter: Meter) -> Result:
+def run_job(options: Options, builder: Builder, meter: Meter) -> Result:
     """The main job on a given builder, which it closes."""
     try:
         with closing(builder), claimed(options.output, options.model) as folder:
@@ -126,9 +126,6 @@ def run(options: Options, builder: Builder, meter: Meter) -> Result:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
             raise
         raise InputError(f"cannot write to {options.output}: {error.strerror}; free it or use another -o") from error
-
-
-_run = run  # Inside `reduce` the name is the flag's.
 
 
 def model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:

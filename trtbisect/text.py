@@ -28,6 +28,7 @@ _BYTE_ORDER_MARKS = (
 # Not the ones that terminals use, nor the separators in TensorRT's layer metadata.
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a]")
 _MOST_CONTROL_SHARE = 0.04
+_BEYOND_PLAIN = re.compile(r"[^\t\n -~]")
 
 
 def read_text(path: Path) -> str:
@@ -100,3 +101,8 @@ class _ForgivingUtf8(codecs.BufferedIncrementalDecoder):
         if valid.isascii():
             return data[:used].decode("cp1252", "replace"), used
         return codecs.utf_8_decode(data, "replace", final)
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that would hide or reorder text, such as NUL and a right-to-left override."""
+    return _BEYOND_PLAIN.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import sys
 import tempfile
 import time
 import warnings
@@ -95,7 +93,3 @@ def _is_valid(path: Path) -> bool:
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return False
     return True
-
-
-if __name__ == "__main__":
-    print(json.dumps(sweep_conformance(keep=Path(sys.argv[1]) if sys.argv[1:] else None)._asdict(), indent=2))

@@ -15,6 +15,7 @@ import onnx
 from models.cases import CASES, CLASSIC, Case
 from models.haystack import haystack, shuffled
 from models.kernels import KERNELS
+from scripts.bench.conformance import sweep_conformance
 from scripts.bench.contest import Contest
 from scripts.bench.logs import FILLERS, explain_large_log
 from scripts.bench.scale import driver_cost, write_heavy_model
@@ -137,7 +138,19 @@ def logs(setup: Setup) -> bool:
     return True
 
 
-SUITES = {suite.__name__: suite for suite in (corpus, seeds, reordered, resnet, minilm, published, scale, logs, gpu)}
+def conformance(setup: Setup) -> bool:
+    """A sweep over ONNX's operator conformance models, with one reduction from each of the 20 largest groups."""
+    figures = sweep_conformance()
+    _head("Figure", "Value")
+    for name, figure in figures._asdict().items():
+        _row(name.replace("_", " "), f"{figure:.1f}" if isinstance(figure, float) else figure)
+    return figures.crashes == 0 and figures.confirmed == figures.reductions
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (corpus, seeds, reordered, resnet, minilm, published, scale, logs, conformance, gpu)
+}
 
 
 def _race(setup: Setup, entries: Iterable[Entry]) -> bool:

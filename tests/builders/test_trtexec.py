@@ -2,7 +2,7 @@ import pytest
 
 from tests.builders.support import launcher, relu, script, settings
 from trtbisect.builders.base import Gpu, Request
-from trtbisect.builders.trtexec import misread_sizes, spell_flags
+from trtbisect.builders.releases import misread_sizes, spell_flags
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.flags import parse_flags
 from trtbisect.settings import Settings

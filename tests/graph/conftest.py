@@ -14,7 +14,9 @@ def indexed(tmp_path):
     def load(model, flags=(), **saving):
         onnx.save(model, tmp_path / "model.onnx", **saving)
         (tmp_path / "work").mkdir(exist_ok=True)
-        return load_graph(tmp_path / "model.onnx", WeightStore(tmp_path / "work"), parse_flags(flags).settings.shapes)[0]
+        return load_graph(tmp_path / "model.onnx", WeightStore(tmp_path / "work"), parse_flags(flags).settings.shapes)[
+            0
+        ]
 
     return load
 

@@ -3,6 +3,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from models.cases import CASES
 from models.haystack import haystack, shape_flags
 from models.kernels import KERNELS
 from models.parts import const, model, node, value, weights
@@ -29,7 +30,7 @@ def awkward():
     return model(nodes, [value("idle", "FLOAT", [1])], [value("y", "FLOAT", [1])], [packed, const("scale", 1, "FLOAT")])
 
 
-@pytest.mark.parametrize("make", [*KERNELS.values(), awkward, lambda: random_model(3, 40)])
+@pytest.mark.parametrize("make", [*(KERNELS[name] for name in CASES), awkward, lambda: random_model(3, 40)])
 def test_an_uncut_candidate_equals_the_original(make, indexed):
     original = make()
     graph = indexed(original, shape_flags(original))

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from models import kernels
+from models.cases import CASES
 from models.haystack import haystack, shape_flags
 from models.parts import const, model, node, value, weights
 from tests.fake import ops
@@ -15,9 +16,17 @@ from trtbisect.graph.precision import count_typed, lower, widen
 from trtbisect.graph.rewrites import control_flow, operators, simplify
 
 
+def through_a_sequence():
+    nodes = [node("Neg", "x", "n"), node("SplitToSequence", "n", "s"), node("ConcatFromSequence", "s", "c", axis=0)]
+    nodes.append(node("Bernoulli", "c", "y", dtype=TensorProto.FLOAT))
+    return model(nodes, [value("x", "FLOAT", [2, 2])], [value("y", "FLOAT", [2, 2])])
+
+
 def wide_concat():
     inputs = [value(f"x{index}", "FLOAT", [1, 2]) for index in range(70)]
-    return model([node("Concat", " ".join(v.name for v in inputs), "y", axis=0)], inputs, [value("y", "FLOAT", [70, 2])])
+    return model(
+        [node("Concat", " ".join(v.name for v in inputs), "y", axis=0)], inputs, [value("y", "FLOAT", [70, 2])]
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +68,9 @@ def test_different_results_are_noticed(indexed, runtime):
 
 @pytest.mark.parametrize("elem_type", [TensorProto.FLOAT16, TensorProto.BFLOAT16])
 @pytest.mark.parametrize("interface", [False, True])
-@pytest.mark.parametrize("make", [*kernels.KERNELS.values(), lambda: random_model(1, 60)])
+@pytest.mark.parametrize(
+    "make", [*(kernels.KERNELS[name] for name in CASES), through_a_sequence, lambda: random_model(1, 60)]
+)
 def test_lowering_and_widening_give_valid_models(make, interface, elem_type, indexed):
     graph = indexed(make(), shape_flags(make()))
     lowered = lower(graph, elem_type, interface=interface)

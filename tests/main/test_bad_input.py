@@ -82,7 +82,9 @@ def test_the_limits_on_nodes_and_nesting(trtbisect, monkeypatch):
     for depth in range(loader.MAX_NESTING + 1):
         other = branch([node("Abs", "x", f"z{depth}")], [1])
         inner = node("If", "flag", f"y{depth}", then_branch=branch([inner], [1]), else_branch=other)
-    nested = model([inner], [value("x", "FLOAT", [1]), value("flag", "BOOL", [])], [value(inner.output[0], "FLOAT", [1])])
+    nested = model(
+        [inner], [value("x", "FLOAT", [1]), value("flag", "BOOL", [])], [value(inner.output[0], "FLOAT", [1])]
+    )
     refused(trtbisect(nested), "nests control flow")
     monkeypatch.setattr(loader, "MAX_NODES", 19)
     refused(trtbisect(haystack([], 1)), "the limit is 19")

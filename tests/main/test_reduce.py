@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import trtbisect as package
-from models import kernels
+from models import example, kernels
 from models.cases import CASES, CLASSIC
 from models.haystack import haystack, shape_flags
 from models.parts import model, node, value
@@ -49,15 +49,18 @@ def test_a_hang(trtbisect):
 
 
 def test_the_example_in_fp16(trtbisect):
-    ran = trtbisect(ROOT / "models/example.onnx", "--fp16")
-    assert ran.code == 0
-    assert ran.report["repro"]["flags"] == []
-    assert ran.report["workarounds"]
+    ran = trtbisect(example.PATH, "--fp16")
+    assert (ran.code, ran.report["repro"]["flags"], ran.report["precision"]["needed"]) == (0, [], True)
+    assert ran.report["workarounds"][0]["description"].endswith(": /blocks.6/Add_next.")
     assert "by rewriting the model" in ran.summary
     assert "TensorRT-RTX 1." in ran.summary
     assert all(each["name"] in ran.out for each in ran.report["repro"]["node_list"])
     assert "\x1b" not in ran.out + ran.err
-    assert onnx.load(ran.folder / "repro.onnx").graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    assert sorted(ops(onnx.load(ran.folder / "repro.onnx"))) == ["Add", "Cast", "Cast", "Scan"]
+
+
+def test_the_committed_example_is_the_generated_one():
+    assert onnx.load(example.PATH).graph.node == example.example().graph.node
 
 
 def test_a_failure_that_does_not_need_fp16_says_so(trtbisect):
@@ -134,15 +137,14 @@ def test_a_pasted_trtexec_command(trtbisect):
     inputs = [value(name, "FLOAT", ["n", 4]) for name in ("a", "b:0", "c")]
     nodes = [node("Sum", "a b:0 c", "s"), node("NonZero", "s", "y")]
     onnx.save(model(nodes, inputs, [value("y", "INT64", [2, None])]), "m.onnx")
-    pasted = (
-        "trtexec --onnx=m.onnx --fp16 --workspace=4096 --tacticSources=-CUDNN,-CUBLAS,-CUBLAS_LT --saveEngine=m.plan "
-        "--dumpProfile --explicitBatch --verbose"
-    ).split()
+    pasted = ["trtexec", "--onnx=m.onnx", "--fp16", "--workspace=4096", "--tacticSources=-CUDNN,-CUBLAS,-CUBLAS_LT"]
+    pasted += ["--saveEngine=m.plan", "--dumpProfile", "--explicitBatch", "--verbose"]
     shapes = [f"--{bound}Shapes=a:{n}x4,b:0:{n}x4,c:{n}x4" for bound, n in (("min", 1), ("opt", 2), ("max", 8))]
     assert trtbisect(*pasted).code == 0
     ran = trtbisect(*pasted, *shapes)
     assert (ran.code, ran.report["flags"]) == (0, ["--fp16", "--memPoolSize=workspace:4096", *shapes])
     assert "--saveEngine" in ran.summary
+    assert "reads --memPoolSize=workspace:1G as 1 MiB" in trtbisect(*pasted[:2], "--memPoolSize=workspace:1G").summary
 
 
 def test_an_outside_script_as_the_check(trtbisect):
@@ -154,7 +156,7 @@ def test_an_outside_script_as_the_check(trtbisect):
 
 def test_a_log_gives_the_command_and_spares_the_full_build(trtbisect, tmp_path):
     onnx.save(haystack(["topk_over_limit"], 5), "m.onnx")
-    log = subprocess.run([sys.executable, ROOT / "scripts/bench/lean_check.py", "m.onnx"], capture_output=True).stderr
+    log = subprocess.run([sys.executable, ROOT / "scripts/bench/lean_check.py", "m.onnx"], capture_output=True).stdout
     banner = b"&&&& RUNNING TensorRT.trtexec [TensorRT v100300] # trtexec --onnx=m.onnx --noTF32\n"
     (tmp_path / "build.log").write_bytes(banner + log)
     ran = trtbisect("--from-log=build.log", "--no-workarounds")
@@ -196,6 +198,7 @@ def test_a_stopped_run_leaves_a_whole_repro_and_resumes(stop, code, trtbisect, t
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
         next(line for line in driver.stderr if re.match(r"\d\d? nodes left", line))
         driver.send_signal(stop)
+        driver.communicate()
     assert driver.returncode == code
     onnx.checker.check_model(tmp_path / "out/repro.onnx", full_check=True)
     assert subprocess.run([sys.executable, "out/repro.py"], capture_output=True).returncode == 1

@@ -116,7 +116,7 @@ def test_a_fault_while_running_is_shown_with_generated_inputs(tmp_path):
     )
     np.savez(inputs, **{f"/{SECRET}/x": real})
     options = Options(source, parse_flags([]), tmp_path / "out", run=True, load_inputs=inputs, anonymize=True)
-    result = api.run(options, OnnxRuntimeBuilder(fault=fault), Meter())
+    result = api.run_job(options, OnnxRuntimeBuilder(fault=fault), Meter())
 
     assert_tells_nothing(zipped(result.directory))
     assert np.load(unzipped(result.directory) / "inputs.npz")["input1"][0] not in real

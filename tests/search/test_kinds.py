@@ -195,7 +195,7 @@ def test_repeat_finds_a_failure_that_the_first_build_misses(tmp_path):
 
 def test_a_slow_build_is_not_taken_for_the_hang(tmp_path):
     def fails(candidate, request):
-        seconds = 1e9 if LATE in names(candidate) else 30 if "Softmax" in ops(candidate) else 0
+        seconds = 1e9 if LATE in names(candidate) else 20 if "Softmax" in ops(candidate) else 0
         return seconds > request.timeout and Outcome(False, "build", "", request.timeout, timed_out=True)
 
     builder = FakeBuilder(fails)

@@ -62,7 +62,7 @@ def test_a_version_1_journal_opens(tmp_path):
             """CREATE TABLE builds (key TEXT PRIMARY KEY, timeout REAL, outcome TEXT, log BLOB);
             INSERT INTO builds VALUES ('k', 5, '{"passed": false, "stage": "build", "seconds": 5.0, "signal": null,
                 "crash_site": null, "exit_code": null, "timed_out": true, "cancelled": false, "engine_bytes": null,
-                "inconclusive": false, "matched": false}', x'7801cbc94f070002870143');
+                "inconclusive": false, "matched": false}', x'7801cbc94f0700028c0143');
             PRAGMA user_version = 1;"""
         )
     with closing(Journal(tmp_path / "journal")) as journal:

@@ -7,9 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from trtbisect.settings import Settings
+
+if TYPE_CHECKING:
+    from trtbisect.graph.index import Graph
 
 Goal = Literal["parse", "build", "run"]
 
@@ -151,6 +154,9 @@ class Builder(ABC):
 
     def warm(self, jobs: int) -> None:  # noqa: B027
         """Starts, without waiting, whatever `jobs` builds at once will need."""
+
+    def save_values(self, graph: Graph, folder: Path) -> None:  # noqa: B027
+        """Writes beside a repro the values that it runs on, if this builder runs engines."""
 
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         """The types that TensorRT's parser gives the model's tensors, as far as it gets."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from trtbisect.builders.base import Toolchain
 from trtbisect.flag_values import MIB_PER_UNIT, SIZE, mebibytes
 from trtbisect.settings import Settings, spell_mib
 
@@ -98,6 +99,12 @@ def spell_flags(settings: Settings, version: str | None) -> list[str]:
 def _io_format(spec: str, release: Release) -> str:
     dtype, _, layouts = spec.rpartition(":")
     return layouts if release >= (11, 0) else f"{dtype or 'fp32'}:{layouts}"
+
+
+def size_warnings(written_sizes: Sequence[tuple[str, str, str]], toolchain: Toolchain, pasted: bool) -> list[str]:
+    """For the trtexec of this TensorRT; or, for a pasted command whose trtexec is unknown, for 8 and for 10."""
+    versions = [toolchain.version] if toolchain.product == "TensorRT" else ["8.6", "10.1"] * pasted
+    return [warning for version in versions for warning in misread_sizes(written_sizes, version)]
 
 
 def misread_sizes(written_sizes: Iterable[tuple[str, str, str]], version: str | None) -> list[str]:

@@ -13,11 +13,9 @@ from trtbisect.builders import releases
 from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Gpu, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, find_program, last_line
-from trtbisect.builders.releases import misread_sizes, release_of, spell_flags
+from trtbisect.builders.releases import release_of, spell_flags
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import Settings
-
-__all__ = ["TrtexecBuilder", "misread_sizes", "spell_flags"]
 
 _HELP_TIMEOUT = 120
 _BANNER = re.compile(r"\[TensorRT[^\]\n]{0,10} v(\d{4,6})\]")

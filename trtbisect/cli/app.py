@@ -62,9 +62,6 @@ def run(arguments: Sequence[str]) -> int:
         return _complain(str(fault), 4)
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         # Typer's usage errors come from a copy of Click that it does not export.
         if hasattr(error, "format_message"):

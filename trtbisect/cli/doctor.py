@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,14 +11,12 @@ import typer
 
 from trtbisect.builders.choose import open_builder
 from trtbisect.cli.reduce import AsJson, Python, own_flags
-from trtbisect.cli.summary import _printable
+from trtbisect.cli.rows import print_rows
 from trtbisect.errors import InputError
 from trtbisect.flags import parse_flags
 
 if TYPE_CHECKING:
     from trtbisect.diagnose.doctor import Checkup
-
-_LABEL_WIDTH = 12
 
 
 def doctor(
@@ -47,13 +45,6 @@ def doctor(
     else:
         print_rows("The environment is at fault." if checkup.faults else "Healthy.", _rows(checkup))
     raise typer.Exit(4 if checkup.faults else 0)
-
-
-def print_rows(headline: str, rows: Iterable[tuple[str, str]]) -> None:
-    typer.secho(_printable(headline), bold=True)
-    for label, text in rows:
-        body = _printable(text).replace("\n", "\n" + " " * _LABEL_WIDTH)
-        typer.echo(typer.style(label.ljust(_LABEL_WIDTH), fg="cyan") + body)
 
 
 def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from trtbisect.cli.rows import print_rows
+
 if TYPE_CHECKING:
     from trtbisect.diagnose.explain import Explanation
 
 _MOST_NODES = 10
 _LONGEST_EVIDENCE = 300
-_LABEL_WIDTH = 14
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def explain(
@@ -31,12 +30,7 @@ def explain(
     if as_json:
         typer.echo(json.dumps(explanation.to_json(), indent=2))
         return
-    if explanation.failure is None:
-        typer.echo(NO_FAILURE)
-    for label, text in _rows(explanation):
-        # A log's text must not be able to steer the terminal.
-        body = _CONTROL.sub(" ", text).replace("\n", "\n" + " " * _LABEL_WIDTH)
-        typer.echo(typer.style(f"{label}:".ljust(_LABEL_WIDTH), bold=True) + body)
+    print_rows(None if explanation.failure else NO_FAILURE, _rows(explanation))
 
 
 def _rows(explanation: Explanation) -> Iterator[tuple[str, str]]:

@@ -3,41 +3,21 @@
 from __future__ import annotations
 
 import shlex
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trtbisect.api import Result
+from trtbisect.cli.rows import Row, print_rows
 
 Json = dict[str, Any]
-Row = tuple[str, str]
 _MOST_NODES = 12
-_LABEL_WIDTH = 12
 
 
 def print_summary(result: Result, check: str | None) -> None:
     report = result.report
-    headline = _headline(report)
-    rows = [(label, _printable(text)) for label, text in _rows(report, result.directory, check)]
-    if not sys.stdout.isatty():
-        print(headline)
-        for label, text in rows:
-            print(f"{label:{_LABEL_WIDTH}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH))
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    # Soft wrapping keeps commands in one piece for copying.
-    console = Console(soft_wrap=True)
-    console.print(Text(headline, "bold green" if report["status"] == "reduced" else "bold yellow"))
-    for label, text in rows:
-        console.print(Text.assemble((f"{label:{_LABEL_WIDTH}}", "cyan"), text.replace("\n", "\n" + " " * _LABEL_WIDTH)))
-
-
-def _printable(text: str) -> str:
-    """A name in a model must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    colour = "green" if report["status"] == "reduced" else "yellow"
+    print_rows(_headline(report), _rows(report, result.directory, check), colour)
 
 
 def _headline(report: Json) -> str:
@@ -79,6 +59,8 @@ def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
             yield "Reproduce", _command(other["repro"], tensorrt, folder, check)
         if (folder / "bundle.zip").exists():
             yield "Report", f"{folder / 'report.html'}; send {folder / 'bundle.zip'}"
+    if report["machine"]:
+        yield "Machine", "\n".join(report["machine"])
     yield from (("Note", note) for note in report["notes"])
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from trtbisect.cli.reduce import AsJson
+from trtbisect.text import visible
 
 _MOST_ROWS = 25
 _SECONDS_BETWEEN_LINES = 10
@@ -63,7 +64,6 @@ def _print_summary(document: dict[str, Any], output: Path) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from trtbisect.report.pages import visible
     from trtbisect.sweep import wording
 
     if isinstance(sys.stdout, io.TextIOWrapper):

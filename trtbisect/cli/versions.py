@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trtbisect.api import model_path
-from trtbisect.cli.doctor import print_rows
 from trtbisect.cli.reduce import AsJson, ModelAndFlags, Timeout, own_flags
+from trtbisect.cli.rows import print_rows
 from trtbisect.flags import parse_flags
 
 if TYPE_CHECKING:

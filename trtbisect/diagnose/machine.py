@@ -35,7 +35,8 @@ class MachineCheck:
         """Looks at the full model's failure before any time goes into reducing it."""
         if failure.kind == "environment":
             raise EnvironmentFault(f"{failure.cause}\n{next_step(failure)}")
-        if self._lab.jobs < _JOBS_TO_SPARE:
+        # A release that cannot use this GPU loads no engine at all.
+        if self._lab.jobs < _JOBS_TO_SPARE or failure.stage == "load":
             self.require_healthy(failure)
 
     def control(self, failure: Failure) -> None:

@@ -24,6 +24,7 @@ from trtbisect.strategies.precision import as_built
 Rewrite = Callable[[Graph, Collection[str]], Graph | None]
 _MOST_TENSORS = 8
 _MOST_NODES = 48
+_PRECISION_WORDS = {"tf32": "fp32, with TF32 on as it is by default", "fp32": "fp32, with TF32 off"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def from_change(change: Change, toolchain: Toolchain) -> Remedy:
         return as_built(case, toolchain)
 
     if change.setting == "precision":
-        return Remedy(f"Build in {change.value}.", apply)
+        return Remedy(f"Build in {_PRECISION_WORDS.get(change.value, change.value)}.", apply)
     return Remedy(
         f"Set {change.value}." if change.setting == "together" else f"Set {change.setting} to {change.value}.", apply
     )

@@ -24,6 +24,13 @@ class Site:
     culprits: list[str]
     """The keys of the repro's nodes."""
 
+    def widened(self) -> Candidate:
+        """The part with more of its surroundings."""
+        graph = self.whole.graph
+        keys = set(self.part.graph.keys)
+        wider = _surroundings(Locality(graph), [index for index, key in enumerate(graph.keys) if key in keys], 32)
+        return self.whole.with_graph(wider) if wider else self.whole
+
     def everywhere(self, keys: set[str]) -> set[str]:
         """These nodes, and those that play the same part in other blocks."""
         graph = self.whole.graph
@@ -38,12 +45,16 @@ def find_site(bench: Bench, source: Candidate, built: Graph, repro: Graph) -> Si
     nodes = list(dict.fromkeys(graph.producer[name] for name in names if name in graph.producer))
     keys = [graph.keys[index] for index in nodes]
     for extra in (2, 8, 32) if nodes else ():
-        part = cut(graph, locality.supported(locality.around(nodes, len(nodes) + extra)), idle=False)
+        part = _surroundings(locality, nodes, extra)
         if part and len(part.nodes) < len(graph.nodes):
             case = source.with_graph(part)
             if bench.probe_one(as_built(case, bench.lab.toolchain)).effect == "fails":
                 return Site(source, case, keys)
     return Site(source, source, keys)
+
+
+def _surroundings(locality: Locality, nodes: list[int], extra: int) -> Graph | None:
+    return cut(locality.graph, locality.supported(locality.around(nodes, len(nodes) + extra)), idle=False)
 
 
 def _source_name(built: Graph, source: Graph, name: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from trtbisect.bisect.candidate import Candidate
@@ -18,9 +18,9 @@ _MOST_AXES = 2
 
 
 def smallest_workspace(
-    bench: Bench, whole: Candidate, part: Candidate, requested_bytes: int | None
+    bench: Bench, whole: Candidate, parts: Sequence[Candidate], requested_bytes: int | None
 ) -> Threshold | None:
-    """The answer for the failing part is cheap to find, and is usually the full model's too."""
+    """The answer for a part around the fault is cheap to find, and often the full model's too. `parts` grow."""
     given = dict(whole.settings.pools).get("workspace", default_workspace_mib(bench.lab.toolchain))
     if given is None:
         return None
@@ -28,12 +28,18 @@ def smallest_workspace(
     def sized(case: Candidate, mib: int) -> Candidate:
         return case.with_settings(case.settings.with_pool("workspace", mib))
 
+    def part_builds(part: Candidate, mib: int) -> bool:
+        return bench.probe_one(sized(part, mib)).builds
+
     fails_at = math.floor(given)
     guess = max(fails_at + 1, math.ceil((requested_bytes or 0) / 2**20))
-    guess = _from_guess(fails_at, guess, lambda mib: bench.probe_one(sized(part, mib)).builds) or guess
-    # Side by side, these two are all that a right guess needs.
-    near = bench.verify(sized(whole, mib) for mib in (guess, guess - 1) if mib > fails_at)
-    if not near[0].builds and not bench.verify([sized(whole, _MOST_WORKSPACE_MIB)])[0].builds:
+    for part in parts:
+        guess = _from_guess(fails_at, guess, partial(part_builds, part)) or guess
+        # Side by side, these two are all that a right guess needs.
+        at_guess, *below = bench.verify(sized(whole, mib) for mib in (guess, guess - 1) if mib > fails_at)
+        if at_guess.builds and not any(reading.builds for reading in below):
+            break
+    if not at_guess.builds and not bench.verify([sized(whole, _MOST_WORKSPACE_MIB)])[0].builds:
         return None
     found = _from_guess(fails_at, guess, lambda mib: bench.verify([sized(whole, mib)])[0].builds)
     return Threshold("workspace in MiB", found, found - 1, "model") if found else None

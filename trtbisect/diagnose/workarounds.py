@@ -15,28 +15,30 @@ from trtbisect.diagnose.matrix import settings_matrix
 from trtbisect.diagnose.remedies import Remedy
 from trtbisect.diagnose.site import Site, find_site
 from trtbisect.diagnose.thresholds import largest_sizes, smallest_workspace
-from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.graph.protos import all_names, all_nodes, node_key
 from trtbisect.graph.runtime import Runtime
-from trtbisect.report.findings import Diagnosis, Workaround
+from trtbisect.report.findings import Diagnosis, Findings, Workaround
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_model
+from trtbisect.strategies.isolate import Isolation
 from trtbisect.strategies.precision import as_built
 
 _FULL_BUILDS_PER_FAMILY = 2
 _MOST_NAMES = 6
 
 
-def diagnose(
-    diagnosis: Diagnosis,
-    bench: Bench,
-    runtime: Runtime,
-    folder: Folder,
-    source: Candidate,
-    built: Candidate,
-    repro: Candidate,
-) -> None:
-    """Fills `diagnosis` as it goes, so that what was found before the budget ran out is kept."""
+def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: Candidate) -> None:
+    """Fills the diagnosis as it goes, so that what was found before the budget ran out is kept.
+
+    `source` is the user's model before any precision rewrite.
+    """
+    assert findings.original and findings.repro and findings.failure
+    built, repro, runtime = findings.original, findings.repro.case, isolation.runtime
+    repeats = max(isolation.repeats, findings.repro.passes_to_trust)
+    # The full model's failure has the sizes that the full model asked for.
+    bench = Bench(isolation.lab, findings.failure, all_names(built.graph.model.graph), repeats)
     meter, toolchain = bench.lab.meter, bench.lab.toolchain
+    findings.diagnosis = diagnosis = Diagnosis()
     with meter.during("matrix"):
         matrix = settings_matrix(bench, repro)
         diagnosis.matrix, diagnosis.needs = matrix.rows, matrix.needs
@@ -67,7 +69,8 @@ class _Prover:
         self._seen: set[str] = set()
 
     def raise_workspace(self, whole: Candidate, part: Candidate) -> None:
-        threshold = smallest_workspace(self._bench, whole, part, self._bench.failure.requested_bytes)
+        parts = (part, as_built(self._site.widened(), self._bench.lab.toolchain))
+        threshold = smallest_workspace(self._bench, whole, parts, self._bench.failure.requested_bytes)
         if threshold:
             self._diagnosis.thresholds.append(threshold)
             settings = whole.settings.with_pool("workspace", threshold.builds_at)

@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto
 
 from trtbisect.errors import InputError
+from trtbisect.graph.facts import INTEGERS
 from trtbisect.graph.index import Graph
-from trtbisect.graph.profile import complete_shapes
+from trtbisect.graph.profile import complete_shapes, declared_dims
 from trtbisect.graph.protos import bodies, copied, count_nodes, node_key, topological_order
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import ShapeRange
@@ -38,7 +39,21 @@ def load_graph(path: Path, store: WeightStore, shapes: Sequence[ShapeRange]) -> 
     store.adopt(model, path)
     complete, notes = complete_shapes(model.graph, shapes)
     # Protobuf frees the cleared weights only when the whole message goes.
-    return Graph(ModelProto.FromString(model.SerializeToString()), complete, store), notes
+    graph = Graph(ModelProto.FromString(model.SerializeToString()), complete, store)
+    return graph, notes + _notes_on_shape_tensors(graph)
+
+
+def _notes_on_shape_tensors(graph: Graph) -> list[str]:
+    unset = [
+        name
+        for name, value in graph.inputs.items()
+        if name not in graph.shapes and value.type.tensor_type.elem_type in INTEGERS and len(declared_dims(value)) <= 1
+    ]
+    return [
+        f"No values were given for the shape tensor {name!r}: using 1 for each, as trtexec does. --shapes sets them."
+        for name in unset
+        if name in graph.shape_tensors
+    ]
 
 
 def read_model(path: Path) -> ModelProto:

@@ -22,6 +22,7 @@ from trtbisect.graph.protos import (
 )
 
 SUFFIXES: dict[int, str] = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "to")
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_NAMES: dict[int, str] = {
     TensorProto.FLOAT: "tensor(float)",
@@ -37,7 +38,8 @@ def lower(graph: Graph, elem_type: int, keep: Collection[str] = (), *, interface
     """
 
     def chosen(node: NodeProto) -> bool:
-        return node_key(node) not in keep and graph.shape_tensors.isdisjoint(node.output)
+        counts = is_op(node, "Range") or not graph.shape_tensors.isdisjoint(node.output)
+        return node_key(node) not in keep and not counts
 
     return _Retyping(graph, (TensorProto.FLOAT,), elem_type, chosen).run(interface)
 
@@ -65,6 +67,8 @@ class _Retyping:
     def run(self, interface: bool) -> Graph:
         model = copied(self._graph.model)
         model.ir_version = max(model.ir_version, 4)
+        if all(entry.domain not in ("", "ai.onnx") for entry in model.opset_import):
+            model.opset_import.add(version=13)
         versions = ChainMap[tuple[str, int], str]()
         for value in model.graph.input if interface else ():
             if value.name in self._graph.inputs and self._type(value.name) in self._old:
@@ -116,14 +120,20 @@ class _Retyping:
         # A Cast after a DequantizeLinear that cannot change type would split the quantized operation.
         if bodies(node) or is_op(node, "Cast", "Shape", "Size") or not self._dequantized.isdisjoint(node.input):
             return set()
-        if not self._chosen(node) or any(attribute.name == "output_dtype" for attribute in node.attribute):
+        # An attribute that names or has a type ties the node to it, and a sequence keeps the type of its elements.
+        tied = any(attribute.name in _TYPE_ATTRIBUTES or attribute.HasField("t") for attribute in node.attribute)
+        if tied or not self._chosen(node) or not all(self._type(name) for name in (*node.input, *node.output) if name):
             return set()
         allowed = {c.type_param_str for c in schema.type_constraints if _TYPE_NAMES[self._new] in c.allowed_type_strs}
         typed = [(_parameter(schema.inputs, slot), name) for slot, name in enumerate(node.input) if name]
         changed = {parameter for parameter, name in typed if self._type(name) in self._old} & allowed
         if changed and is_op(node, "DequantizeLinear"):
             changed.add(schema.outputs[0].type_str)  # Its output follows its scale.
-        return changed
+        outputs = (
+            _parameter(schema.outputs, slot) for slot, name in enumerate(node.output) if self._type(name) in self._old
+        )
+        # ONNX does not say what becomes of a floating-point output that shares its type with no input.
+        return changed if changed.issuperset(outputs) else set()
 
     def _type(self, name: str) -> int:
         fact = self._graph.facts.get(name)

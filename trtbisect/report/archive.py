@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trtbisect.files import replacing
+from trtbisect.report.folder import DATA_FILES
 
 MODEL_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log")
-DATA_FILES = ("inputs.npz", "expected.npz")
 _SAMPLE_BYTES = 256 << 10
 _ALWAYS_COMPRESSED_BYTES = 32 << 20
 

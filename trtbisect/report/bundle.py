@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 from jinja2 import Template
 
@@ -12,15 +11,14 @@ from trtbisect.bisect.lab import Lab, OutOfTime
 from trtbisect.bisect.meter import Meter
 from trtbisect.errors import InputError
 from trtbisect.files import write_file
-from trtbisect.graph.index import Graph
 from trtbisect.graph.runtime import Runtime
 from trtbisect.report import figures, markdown, words
 from trtbisect.report.anonymous import CannotAnonymize
-from trtbisect.report.archive import DATA_FILES, write_archive
+from trtbisect.report.archive import write_archive
 from trtbisect.report.contents import NEAREST_FOLDER, Contents
 from trtbisect.report.environment import stored_releases
 from trtbisect.report.findings import Findings
-from trtbisect.report.folder import Folder
+from trtbisect.report.folder import DATA_FILES, Folder
 from trtbisect.report.nearest import Nearest, nearest_that_builds
 from trtbisect.report.pages import templates
 from trtbisect.report.repro_files import save_model, save_script
@@ -31,13 +29,6 @@ from trtbisect.strategies.isolate import Repro
 
 _GITHUB_BYTES = 25_000_000
 _PAGES = ("issue.md", "report.html")
-
-
-@runtime_checkable
-class _RunsEngines(Protocol):
-    """The builder of --run and --accuracy. It seeds the inputs whose names the user's model does not have."""
-
-    def save_values(self, part: Graph, folder: Path) -> None: ...
 
 
 def prepare() -> None:
@@ -98,7 +89,7 @@ def _save_repros(findings: Findings, shared: Shared, root: Path, lab: Lab) -> No
         case = fault.repro.case
         shown = Repro(case.with_settings(shared.settings(case.settings)), fault.repro.failure, fault.repro.log)
         save_script(shown, findings.toolchain, findings.timeout, root / fault.folder)
-        if shared.anonymous and isinstance(lab.builder, _RunsEngines):
+        if shared.anonymous:
             lab.builder.save_values(case.graph, root / fault.folder)
 
 
@@ -107,8 +98,7 @@ def _save_nearest(nearest: Nearest, difference: str, shared: Shared, folder: Pat
     summary = f"This copy is for comparison, and does not fail.\n{difference}"
     stage = shared.faults[0].repro.failure.stage
     write_file(folder / "repro.py", repro_script(shared.settings(nearest.case.settings), None, summary, stage))
-    if isinstance(lab.builder, _RunsEngines):
-        lab.builder.save_values(nearest.case.graph, folder)
+    lab.builder.save_values(nearest.case.graph, folder)
 
 
 def _notes(contents: Contents, folder: Folder, size: int) -> list[str]:

@@ -34,6 +34,7 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "flags": findings.settings.flags(),
         "tensorrt": toolchain and {**asdict(toolchain), "target": toolchain.target(findings.settings)},
         "environment_fault": findings.environment_fault,
+        "machine": findings.machine,
         "precision": findings.precision and asdict(findings.precision),
         "failure": failure and failure.to_json(),
         "next_step": failure and next_step(failure),

@@ -14,7 +14,7 @@ from onnx import AttributeProto, NodeProto
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_graphs, all_nodes
 from trtbisect.report import words
-from trtbisect.report.pages import visible
+from trtbisect.text import visible
 
 _MOST_NODES = 120
 _MOST_DETAILED_NODES = 12

@@ -98,4 +98,6 @@ class Findings:
     """Those of each repro, the main one first, once --anonymize has replaced its file."""
     environment_fault: str | None = None
     """What is wrong with the machine, and the fix."""
+    machine: list[str] = field(default_factory=list)
+    """The doctor's findings, when the failure may be the machine's."""
     notes: list[str] = field(default_factory=list)

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from trtbisect.errors import InputError
 
-_RESULT_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", "issue.md", "report.html", "bundle.zip")
+DATA_FILES = ("inputs.npz", "expected.npz")
+_REPRO_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", *DATA_FILES)
+_BUNDLE_FILES = ("issue.md", "report.html", "bundle.zip")
 _RESULT_FOLDERS = ("faults", "nearest", "private/workarounds", "private/real")
 
 
@@ -41,9 +43,14 @@ class Folder:
     def name_map(self) -> Path:
         return self.private / "names.json"
 
+    def clear_bundle(self) -> None:
+        for name in _BUNDLE_FILES:
+            (self.root / name).unlink(missing_ok=True)
+
     def clear_results(self) -> None:
+        self.clear_bundle()
         self.name_map.unlink(missing_ok=True)
-        for name in _RESULT_FILES:
+        for name in _REPRO_FILES:
             (self.root / name).unlink(missing_ok=True)
         for name in _RESULT_FOLDERS:
             shutil.rmtree(self.root / name, ignore_errors=True)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import re
 from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup
 
+from trtbisect.text import visible
+
 _TEMPLATES = Path(__file__).with_name("templates")
-_BEYOND_PLAIN = re.compile(r"[^\t\n -~]")
 
 
 @cache
@@ -34,8 +34,3 @@ def templates(*folders: Path) -> Environment:
         base_script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     return environment
-
-
-def visible(text: str) -> str:
-    """Spells out the characters that would hide or reorder text, such as NUL and a right-to-left override."""
-    return _BEYOND_PLAIN.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)

@@ -11,6 +11,7 @@ from pathlib import Path
 from trtbisect.builders import worker
 from trtbisect.builders.python import worker_settings
 from trtbisect.settings import Settings
+from trtbisect.text import visible
 
 _PARTS = ("standalone", "build", "configure", "crash")
 _RUN_PARTS = ("replay", "execute", "arrays")
@@ -48,7 +49,7 @@ def repro_script(settings: Settings, timeout: float | None, summary: str, stage:
 
 
 def _comment(line: str) -> str:
-    return ("# " + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)).rstrip()
+    return f"# {visible(line)}".rstrip()
 
 
 @functools.cache

@@ -73,8 +73,8 @@ class Isolation:
         self,
         start: Candidate,
         baseline: Trial,
-        on_improvement: Callable[[Repro], None],
-        save: Callable[[Candidate], Path],
+        on_improvement: Callable[[Repro], None] = lambda _: None,
+        save: Callable[[Candidate], Path | None] = lambda _: None,
     ) -> Repro:
         """`save` writes the result, and it is that file which gets confirmed."""
         assert baseline.failure
@@ -126,7 +126,7 @@ class Isolation:
             trials = self.lab.gather(self._repetition(reduction, number) for number in range(attempts))
         return sum(reduction.judge(trial, reduction.best) is Verdict.SAME for trial in trials), attempts
 
-    def _confirm(self, reduction: Reduction, repro: Repro, save: Callable[[Candidate], Path]) -> Repro:
+    def _confirm(self, reduction: Reduction, repro: Repro, save: Callable[[Candidate], Path | None]) -> Repro:
         """One matching failure is proof, so a flaky case gets as many tries as its last sweep did."""
         path = save(repro.case)
         with self.lab.meter.during("confirm"):

@@ -1,12 +1,48 @@
-"""Takes a known fault out of a model, to see what fails next."""
+"""Takes each known fault out of a model, to see what fails next."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 from trtbisect.bisect.candidate import Candidate
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.strategies.baseline import build_whole
+from trtbisect.strategies.isolate import Isolation, Repro, same_fault
+
+_MOST_ROUNDS = 32
+"""Counting those that only find another instance of a known fault."""
+
+
+def other_faults(
+    isolation: Isolation,
+    model: Candidate,
+    first: Repro,
+    save: Callable[..., Path],
+    note: Callable[[str], None],
+) -> Iterator[tuple[int, Repro]]:
+    """Each further distinct fault, numbered from 2. `save(case, fault=number)` writes its model."""
+    known, rest, repro, seen_again = [first.failure], model, first, False
+    for _ in range(_MOST_ROUNDS):
+        smaller = _without_fault(rest, repro.case, repetitions=seen_again)
+        if smaller is None:
+            return
+        with isolation.lab.meter.during("baseline"):
+            trial = build_whole(isolation, rest := smaller)
+        if trial.failure is None or trial.failure.kind == "environment":
+            return
+        seen_again = any(same_fault(trial.failure, failure, model) for failure in known)
+        if seen_again:
+            repro = isolation.isolate(rest, trial)
+        else:
+            known.append(trial.failure)
+            repro = isolation.isolate(rest, trial, save=partial(save, fault=len(known)))
+            yield len(known), repro
+    note(f"--all stopped after {_MOST_ROUNDS} rounds; the model may have further faults.")
 
 
 def culprits(graph: Graph, repro: Graph) -> list[int]:
@@ -25,7 +61,7 @@ def with_repetitions(graph: Graph, nodes: list[int]) -> list[int]:
     return sorted({*nodes, *(index for index, context in contexts.items() if context in wanted)})
 
 
-def without_fault(model: Candidate, repro: Candidate, *, repetitions: bool) -> Candidate | None:
+def _without_fault(model: Candidate, repro: Candidate, *, repetitions: bool) -> Candidate | None:
     graph = model.graph
     nodes = culprits(graph, repro.graph)
     removed = set(with_repetitions(graph, nodes) if repetitions else nodes)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from trtbisect.report.pages import visible
 from trtbisect.sweep import wording
 from trtbisect.sweep.document import Json
+from trtbisect.text import visible
 
 
 def junit_xml(document: Json) -> str:

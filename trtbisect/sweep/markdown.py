@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from trtbisect.report.pages import visible
 from trtbisect.sweep import wording
 from trtbisect.sweep.document import Json
+from trtbisect.text import visible
 
 _MOST_ROWS = 50
 

@@ -7,8 +7,6 @@ neighbours that build. `cases.py` says on which release and with which flags.
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
 from onnx import ModelProto
 from onnx import TensorProto as T
 from onnx.helper import make_graph
@@ -261,36 +259,28 @@ def topk_workspace() -> ModelProto:
 
 
 @kernel
-def fp16_overflow(size: int = 4096, form: str = "matmul", peak: float = 1.2e5) -> ModelProto:
-    """A sum of products that comes near `peak`, above fp16's 65504, and is then scaled down to about 7.
+def fp16_overflow(size: int = 4096) -> ModelProto:
+    """A sum of products that comes near 100,000, above fp16's 65504, and is then scaled down to about 7.
 
     A weakly typed TensorRT takes the fastest kernels and fuses pointwise work in fp32 registers. So the large
     tensor lies between two heavy layers, where it must be stored and fp16 is much the faster, and half the `size`
-    no longer overflows. The form "conv" uses convolutions; "cast" puts fp16 into the model's own types.
+    no longer overflows. Their operands are not weights, which TensorRT would convert anew for each tactic.
     """
-    grow: NDArray[np.float64]
-    shrink: NDArray[np.float64]
-    if form == "conv":
-        channels = size // 8
-        shape, fan_in, op, pads = [8, channels, 24, 24], 9 * channels, "Conv", {"pads": [1] * 4}
-        grow, shrink = np.ones((channels, channels, 3, 3)), np.zeros((channels, channels, 3, 3))
-        shrink[:, :, 1, 1] = np.eye(channels)
-    else:
-        shape, fan_in, op, pads = [size, size], size, "MatMul", {}
-        grow, shrink = np.ones((size, size)), np.eye(size)
-    stored = {"matmul": "FLOAT", "conv": "FLOAT", "cast": "FLOAT16"}[form]
     nodes = [
-        # Whatever the model around it adds to the input, the sum stays within a quarter of the peak.
+        # Whatever the model around it adds to the input, the values stay in these ranges.
         node("Clip", "x low high", "bounded"),
-        node(op, "bounded grow", "large", **pads),
-        *([node("Cast", "large", "half", to=T.FLOAT16)] if form == "cast" else []),
-        node(op, f"{'half' if form == 'cast' else 'large'} shrink", "scaled", **pads),
-        node("ReduceMean", "scaled", "y"),
+        node("Clip", "x small_low small_high", "small"),
+        node("MatMul", "bounded bounded", "large"),
+        node("MatMul", "large small", "scaled"),
+        node("ReduceMean", "scaled", "mean"),
+        node("Mul", "mean last", "y"),
     ]
-    constants = [
-        const("low", 0.75, "FLOAT"),
-        const("high", 1, "FLOAT"),
-        const("grow", grow * (peak / fan_in), "FLOAT"),
-        const("shrink", shrink * 2.0**-14, stored),
-    ]
-    return model(nodes, [value("x", "FLOAT", shape)], [value("y", stored, [1] * len(shape))], constants, opset=17)
+    bounds = {
+        "low": (9e4 / size) ** 0.5,
+        "high": (1.2e5 / size) ** 0.5,
+        "small_low": 0.26 / size,
+        "small_high": 0.28 / size,
+        "last": 2.0**-12,
+    }
+    constants = [const(name, bound, "FLOAT") for name, bound in bounds.items()]
+    return model(nodes, [value("x", "FLOAT", [size, size])], [value("y", "FLOAT", [1, 1])], constants, opset=17)

@@ -59,8 +59,8 @@ def reduce(tmp_path):
 
 @pytest.fixture
 def planted(monkeypatch):
-    def plant(blocks=2, **arguments):
-        monkeypatch.setitem(KERNELS, "fp16_overflow", partial(fp16_overflow, size=64, **arguments))
+    def plant(blocks=2):
+        monkeypatch.setitem(KERNELS, "fp16_overflow", partial(fp16_overflow, size=64))
         return haystack(["fp16_overflow"], blocks)
 
     return plant
@@ -75,16 +75,14 @@ def ops(result):
     return [entry["op"] for entry in result.report["repro"]["node_list"]]
 
 
-@pytest.mark.parametrize("form", ["matmul", "conv", "cast"])
-def test_the_planted_overflow_reaches_the_output_only_in_fp16(planted, form):
-    proto, random = planted(blocks=10, form=form), np.random.default_rng(0)
+def test_the_planted_overflow_reaches_the_output_only_in_fp16(planted):
+    proto, random = planted(blocks=10), np.random.default_rng(0)
     inputs = {
         tensor.name: random.random([dim.dim_value for dim in tensor.type.tensor_type.shape.dim], np.float32)
         for tensor in proto.graph.input
     }
     assert not np.isfinite(next(iter(run_in_fp16(proto, inputs, True).values()))).any()
-    harmless = planted(blocks=10, form=form, peak=3e4) if form == "cast" else proto
-    assert np.abs(next(iter(run_model(harmless, inputs).values()))).max() < 1000
+    assert np.abs(next(iter(run_model(proto, inputs).values()))).max() < 1000
 
 
 @pytest.mark.parametrize("strongly_typed", [False, True])
@@ -100,7 +98,7 @@ def test_an_overflow_is_reduced_to_the_node_that_overflows(reduce, planted, stro
     assert report["precision"]["needed"] is True
     inputs, expected = (dict(np.load(result.directory / name)) for name in ("inputs.npz", "expected.npz"))
     (fed,), (truth,) = inputs.values(), expected.values()
-    assert 0.75 <= fed.min() <= fed.max() <= 1, "the Clip's real output, not seeded values"
+    assert 37 <= fed.min() <= fed.max() <= 44, "the Clip's real output, not seeded values"
     assert 65504 < truth.min() <= truth.max() < 2e5
     assert report["repro"]["flags"] == ([] if strongly_typed else ["--fp16"])
 

@@ -141,6 +141,9 @@ def _start_early(options: Options, builder: Builder, resuming: bool, answer: Fut
     """Builds the user's file as it is, if that is what the baseline will be. `answer` gets the build, or None."""
     build: Future[Outcome] = Future()
     try:
+        # `accept` waits for the first worker, which takes seconds on a GPU; but only it knows which GPU to use.
+        if options.flags.settings.device is None:
+            builder.warm(options.jobs or builder.default_jobs())
         settings, _ = builder.accept(options.flags.settings)
         builder.warm(options.jobs or builder.default_jobs())
         needs_graph = builder.toolchain().needs_rewrite(settings) or any("*" in s.name for s in settings.shapes)

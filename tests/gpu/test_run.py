@@ -1,17 +1,14 @@
-"""Real engines. TRTBISECT_GPU_OVERFLOW chooses another form of the overflow, such as "conv" or "cast"."""
+"""Real engines."""
 
 import json
-import os
 import subprocess
 from contextlib import closing
-from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 
 from models.haystack import haystack
-from models.kernels import KERNELS, fp16_overflow
 from models.parts import const, model, node, value
 from trtbisect import api
 from trtbisect.builders.base import Request
@@ -113,10 +110,8 @@ def test_a_healthy_model_passes(reduce, option):
     assert (result.exit_code, result.report["notes"][-1].startswith("The engine also loads and runs")) == (3, True)
 
 
-def test_a_planted_fp16_overflow_is_isolated(reduce, gpu_python, monkeypatch):
-    form = os.environ.get("TRTBISECT_GPU_OVERFLOW", "matmul")
-    monkeypatch.setitem(KERNELS, "fp16_overflow", partial(fp16_overflow, form=form))
-    result = reduce(haystack(["fp16_overflow"], blocks=10), "--fp16", accuracy=True, budget=150)
+def test_a_planted_fp16_overflow_is_isolated(reduce, gpu_python):
+    result = reduce(haystack(["fp16_overflow"], blocks=10), "--fp16", accuracy=True)
     assert (result.status, result.report["failure"]["cause"][:22]) == ("reduced", "Accuracy mismatch: NaN")
     assert result.report["repro"]["nodes"] <= 3
     script = subprocess.run([gpu_python, result.directory / "repro.py"], capture_output=True, text=True, timeout=90)

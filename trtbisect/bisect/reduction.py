@@ -73,6 +73,8 @@ class Reduction:
         """How long the best case took to fail, if this search built it."""
         self.unknowns = 0
         """How many builds gave no verdict."""
+        self.suspicion: dict[str, int] = {}
+        """By node key, higher for those that were unusual in the full model. It only orders the search."""
         self._runtime, self._on_improvement, self._until = runtime, on_improvement, until
         self._slots = lab.jobs - 1 if until else lab.jobs
         self._names = all_names(start.graph.model.graph)

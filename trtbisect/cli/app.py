@@ -18,6 +18,7 @@ from trtbisect.cli.sweep import sweep
 from trtbisect.cli.versions import versions
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.flags import join_values
+from trtbisect.version import VERSION
 
 _TAKES_BUILD_FLAGS: dict[str, Any] = {"context_settings": {"ignore_unknown_options": True}}
 
@@ -41,9 +42,7 @@ app.command("doctor", **_TAKES_BUILD_FLAGS)(doctor)
 @app.callback(invoke_without_command=True)
 def _show_version(version: bool = typer.Option(False, "--version", help="Print trtbisect's version.")) -> None:
     if version:
-        from importlib.metadata import version as installed_version
-
-        print("trtbisect", installed_version("trtbisect"))
+        print("trtbisect", VERSION)
 
 
 def main() -> NoReturn:

@@ -21,15 +21,13 @@ _SHAPE = (1, 2, 4, 4)
 
 def canary_models() -> dict[str, ModelProto]:
     """A lone Relu needs so little that a half-installed TensorRT builds it."""
-    x, mask = _value("x", TensorProto.FLOAT), _value("mask", TensorProto.BOOL)
+    x, other = _value("x", TensorProto.FLOAT), _value("other", TensorProto.FLOAT)
+    mask = _value("mask", TensorProto.BOOL)
     kernel = numpy_helper.from_array(np.full((2, 2, 1, 1), 0.5, np.float32), "kernel")
     convolution = [helper.make_node("Conv", ["x", "kernel"], ["y"], "conv")]
-    # Boolean selection goes to Myelin, TensorRT's compiler, on every release.
-    selection = [
-        helper.make_node("Neg", ["x"], ["negated"]),
-        helper.make_node("Where", ["mask", "x", "negated"], ["y"]),
-    ]
-    return {"convolution": _model(convolution, [x], [kernel]), "Myelin": _model(selection, [x, mask], [])}
+    # Boolean selection goes to Myelin, TensorRT's compiler, on every release. Arithmetic would cost 10 s on 8.5.
+    selection = [helper.make_node("Where", ["mask", "x", "other"], ["y"])]
+    return {"convolution": _model(convolution, [x], [kernel]), "Myelin": _model(selection, [x, other, mask], [])}
 
 
 def start_canaries(lab: Lab, like: Candidate, goal: Goal | None = None, attempt: str = "canary") -> Iterator[Pending]:

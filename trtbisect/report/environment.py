@@ -8,16 +8,15 @@ import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 from trtbisect.builders.base import Toolchain
 from trtbisect.errors import InputError
 from trtbisect.settings import Settings
+from trtbisect.version import VERSION
 
 UNKNOWN = "unknown"
 _VERSIONS_SCHEMA = 1
-_OWN_VERSION = version("trtbisect")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def environment(toolchain: Toolchain, settings: Settings) -> list[tuple[str, str
         "Python": toolchain.python,
         "Container or bare metal": is_local and _container(),
         "Libraries loaded": ", ".join(map(os.path.basename, toolchain.libraries)),
-        "trtbisect": _OWN_VERSION,
+        "trtbisect": VERSION,
     }
     return [(label, value or UNKNOWN) for label, value in rows.items()]
 

@@ -19,7 +19,10 @@ def delete_in_chunks(
     while size:
         keys = present()
         size = max(1, (min(size, len(keys)) + 1) // 2)
-        delete_each(reduction, [keys[at : at + size] for at in range(0, len(keys), size)], present, without, must_run)
+        chunks = [keys[at : at + size] for at in range(0, len(keys), size)]
+        # A candidate that lost the culprit builds to the end, which takes far longer than failing.
+        chunks.sort(key=lambda chunk: max(reduction.suspicion.get(key, 0) for key in chunk))
+        delete_each(reduction, chunks, present, without, must_run)
         if size == 1:
             return
 

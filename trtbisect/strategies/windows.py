@@ -20,6 +20,9 @@ def keep_window(reduction: Reduction) -> None:
     if len(graph.nodes) <= 2 * SMALL:
         return
     locality = Locality(graph)
+    reduction.suspicion = reduction.suspicion or {
+        graph.keys[index]: rank for rank, index in enumerate(reversed(locality.by_rarity), 1)
+    }
     windows = _in_order_of_promise(locality, blame_in(graph, reduction.failure))
     reduction.first(cut(graph, locality.supported(window), idle=False) for window in windows if window)
 

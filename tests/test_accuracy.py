@@ -103,6 +103,12 @@ def test_an_overflow_is_reduced_to_the_node_that_overflows(reduce, planted, stro
     assert report["repro"]["flags"] == ([] if strongly_typed else ["--fp16"])
 
 
+def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):
+    stats = reduce(planted(blocks=10), "--fp16", accuracy=True, jobs=1).report["stats"]
+    assert [nodes for _, nodes in stats["nodes_left"]] == [212, 1]
+    assert (stats["strategies"]["blame"]["builds"], stats["strategies"]["windows"]["builds"]) == (1, 0)
+
+
 def test_the_repro_script_needs_only_tensorrt_and_a_gpu(reduce, planted, rtx):
     folder = reduce(planted(), "--fp16", builder=OnnxRuntimeBuilder(True), accuracy=True).directory
     source = (folder / "repro.py").read_text()

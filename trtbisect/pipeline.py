@@ -126,7 +126,6 @@ class Pipeline:
         self, isolation: Isolation, machine: MachineCheck, source: Candidate, original: Candidate
     ) -> tuple[Candidate, Trial]:
         options = self._options
-        machine.start_if_idle()
         with self._meter.during("baseline"):
             if options.logged_failure:
                 if found := blamed_part(isolation.lab, original, options.logged_failure):

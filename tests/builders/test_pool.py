@@ -178,6 +178,24 @@ def test_on_a_gpu_spares_warm_up_except_one_and_the_dead_are_replaced(rig):
     assert re.search(r"supports CUDA 11.2, but this TensorRT uses CUDA 1\d", rig.builder.toolchain().warnings[0])
 
 
+def test_waiting_requests_are_served_in_order(rig):
+    pool = rig().builder._pool
+    held, served = pool.take(None, None, False, None), []
+    pool._start_for = lambda need: None
+
+    def use(number):
+        worker = pool.take(None, None, False, None)
+        served.append(number)
+        pool.give_back(worker, True, False)
+
+    with ThreadPoolExecutor(6) as threads:
+        for number in range(6):
+            threads.submit(use, number)
+            eventually(lambda number=number: len(pool._waiting) == number + 1)
+        pool.give_back(held, True, False)
+    assert served == list(range(6))
+
+
 def test_workers_spread_over_identical_gpus_unless_one_is_chosen(rig, saved):
     rig = rig(gpus="A B A")
     assert [gpu.name for gpu in rig.builder.toolchain().gpus] == ["A", "B", "A"]

@@ -99,7 +99,7 @@ class Reduction:
         ended = outcome.exit_code is not None or outcome.signal is not None
         if outcome.cancelled or (outcome.inconclusive and not ended):
             return Verdict.UNKNOWN
-        if outcome.timed_out and target and target.kind != "timeout":
+        if outcome.timed_out and (target.kind != "timeout" if target else self.lab.timeout is None):
             return Verdict.UNKNOWN
         if trial.failure is None or trial.failure.kind == "environment":
             return Verdict.DIFFERENT

@@ -158,6 +158,10 @@ class Builder(ABC):
     def save_values(self, graph: Graph, folder: Path) -> None:  # noqa: B027
         """Writes beside a repro the values that it runs on, if this builder runs engines."""
 
+    def suspect_tensors(self) -> list[str]:
+        """Where wrong results are likely to begin, if this builder compares results."""
+        return []
+
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         """The types that TensorRT's parser gives the model's tensors, as far as it gets."""
         return {}

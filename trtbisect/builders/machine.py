@@ -25,6 +25,11 @@ def job_count(gpus: Sequence[Gpu], cores: int, host_mib: int) -> int:
     return max(1, min(slots, cores, host_mib // _HOST_MIB_PER_GPU_JOB))
 
 
+def worker_room(gpus: Sequence[Gpu], host_mib: int) -> int:
+    """How many workers fit, each counted as half a job."""
+    return min(2 * sum(gpu.memory_mib for gpu in gpus) // _GPU_MIB_PER_JOB, 2 * host_mib // _HOST_MIB_PER_GPU_JOB)
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):  # No container, or "max".

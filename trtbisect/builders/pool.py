@@ -8,9 +8,11 @@ import os
 import threading
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from trtbisect.builders import machine
 from trtbisect.builders.base import Gpu
 from trtbisect.builders.process import CANCEL_CHECK_SECONDS, Child, Heard, last_line
 from trtbisect.errors import EnvironmentFault
@@ -18,6 +20,8 @@ from trtbisect.errors import EnvironmentFault
 _START_SCRIPT = Path(__file__).with_name("worker") / "start.py"
 _START_TIMEOUT = 300
 _START_ATTEMPTS = 3
+_START_INTERVAL = 0.8
+"""On a GPU, workers that start together are all ready late; in a row, the first is on time and the last no later."""
 
 Message = dict[str, Any]
 Plugins = tuple[tuple[str, ...], tuple[str, ...]]
@@ -49,6 +53,13 @@ class Worker:
         return heard, reply if isinstance(reply, dict) and "resident_mib" in reply else {}
 
 
+@dataclass(frozen=True, eq=False)
+class _Need:
+    device: int | None
+    plugins: Plugins | None
+    fresh: bool
+
+
 class Pool:
     """Starts its first worker at once. That one also says what the toolchain is."""
 
@@ -56,7 +67,10 @@ class Pool:
         self._python = python
         self._changed = threading.Condition()
         self._workers: list[Worker] = []
-        self._waiting: Counter[tuple[int | None, bool]] = Counter()
+        self._waiting: list[_Need] = []
+        self._next_start: dict[int, float] = {}
+        self._alarm: threading.Timer | None = None
+        self._room = 0
         self._gpus: tuple[Gpu, ...] | None = None
         self._facts: Message | None = None
         self._fault: str | None = None
@@ -108,24 +122,25 @@ class Pool:
     def take(
         self, device: int | None, plugins: Plugins | None, fresh: bool, cancel: threading.Event | None
     ) -> Worker | None:
-        """The first suitable worker to be ready; None once cancelled or closed."""
+        """The first suitable worker to be ready, first come first served; None once cancelled or closed."""
         with self._changed:
             if device != self._device:
                 self.prefer_device(device)
-            self._waiting[device, fresh] += 1
+            self._waiting.append(need := _Need(device, plugins, fresh))
             try:
                 while not self._closed and not (cancel and cancel.is_set()):
                     if self._fault and self._facts is None:
                         raise EnvironmentFault(self._fault)
-                    if worker := self._idle_worker(device, plugins, fresh):
-                        worker.state, worker.untouched, worker.plugins = "busy", False, plugins
-                        self._top_up()
-                        return worker
-                    self._start_for(device, plugins, fresh)
+                    if not any(map(self._idle_worker, self._waiting[: self._waiting.index(need)])):
+                        if worker := self._idle_worker(need):
+                            worker.state, worker.untouched, worker.plugins = "busy", False, plugins
+                            self._top_up()
+                            return worker
+                        self._start_for(need)
                     self._changed.wait(CANCEL_CHECK_SECONDS if cancel else None)
                 return None
             finally:
-                self._waiting[device, fresh] -= 1
+                self._waiting.remove(need)
                 self._changed.notify_all()
 
     def give_back(self, worker: Worker, reusable: bool, crashed: bool) -> None:
@@ -141,31 +156,34 @@ class Pool:
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            if self._alarm:
+                self._alarm.cancel()
             for worker in list(self._workers):
                 worker.child.kill()
                 if worker.state == "idle":
                     self._retire(worker)
             self._changed.notify_all()
 
-    def _idle_worker(self, device: int | None, plugins: Plugins | None, fresh: bool) -> Worker | None:
+    def _idle_worker(self, need: _Need) -> Worker | None:
         for worker in [w for w in self._workers if w.state == "idle" and w.child.has_exited()]:
             self._retire(worker)
         busy = Counter(worker.device for worker in self._workers if worker.state == "busy")
         suitable = [
             worker
-            for worker in self._on(device, "idle")
-            if worker.plugins in (None, plugins) and (worker.untouched or not fresh)
+            for worker in self._on(need.device, "idle")
+            if worker.plugins in (None, need.plugins) and (worker.untouched or not need.fresh)
         ]
-        return min(suitable, key=lambda w: (w.untouched, w.plugins != plugins, busy[w.device]), default=None)
+        return min(suitable, key=lambda w: (w.untouched, w.plugins != need.plugins, busy[w.device]), default=None)
 
     def _on(self, device: int | None, state: str) -> list[Worker]:
         devices = self._devices(device)
         return [worker for worker in self._workers if worker.state == state and worker.device in devices]
 
-    def _start_for(self, device: int | None, plugins: Plugins | None, fresh: bool) -> None:
+    def _start_for(self, need: _Need) -> None:
         """Sees to it that every waiting request has a worker on the way."""
-        coming = [worker for worker in self._on(device, "starting") if worker.untouched or not fresh]
-        if len(coming) >= self._waiting[device, fresh]:
+        coming = [worker for worker in self._on(need.device, "starting") if worker.untouched or not need.fresh]
+        alike = [other for other in self._waiting if (other.device, other.fresh) == (need.device, need.fresh)]
+        if len(coming) >= len(alike) or not self._may_start(need.device):
             return
         if self._failed_starts >= _START_ATTEMPTS:
             if any(worker.state != "idle" for worker in self._workers):
@@ -175,26 +193,45 @@ class Pool:
         idle = [worker for worker in self._workers if worker.state == "idle"]
         # Make room: a worker with other plugins is of no use, and neither is one more than there are jobs for.
         surplus = idle if len(self._workers) > max(self._jobs, 1) or self._failed_starts else []
-        for worker in ([w for w in idle if w.plugins not in (None, plugins)] or surplus)[:1]:
+        for worker in ([w for w in idle if w.plugins not in (None, need.plugins)] or surplus)[:1]:
             self._retire(worker)
-        self._start(self._quietest(device))
+        self._start(self._quietest(need.device))
 
     def _top_up(self) -> None:
         if self._closed or self._gpus is None or self._failed_starts or not self._jobs:
             return
-        # Without a GPU a start is cheap, but takes a core from the builds. On one it takes seconds, and more the
-        # more there are at once, so the first worker is not made to compete with spares.
+        # Without a GPU a start is cheap, but takes a core from the builds. On one it takes seconds, and reducing
+        # a crash costs a worker at every other step.
         spares = int(self._lost_one)
         if self._gpus:
-            spares = max(self._jobs - self._spares_that_did_not_fit, 0) if self._facts else 0
+            wanted = max(self._jobs, min(2 * self._jobs, self._room - self._jobs) if self._lost_one else 0)
+            spares = max(wanted - self._spares_that_did_not_fit, 0)
         # A request that needs a worker will meet the same fault, and report it.
         with contextlib.suppress(EnvironmentFault):
-            while len(self._workers) < self._jobs + spares:
+            while len(self._workers) < self._jobs + spares and self._may_start(self._device):
                 self._start(self._quietest(self._device))
-            if self._gpus and spares and not any(worker.untouched for worker in self._workers):
+            none_fresh = not any(worker.untouched for worker in self._workers)
+            if self._gpus and spares and none_fresh and self._may_start(self._device):
                 for worker in self._on(self._device, "idle")[:1] if len(self._workers) > self._jobs + spares else []:
                     self._retire(worker)
                 self._start(self._quietest(self._device))
+
+    def _may_start(self, device: int | None) -> bool:
+        """If not yet, an alarm comes back to it."""
+        delay = self._next_start.get(self._quietest(device), 0) - time.monotonic()
+        if not self._gpus or delay <= 0:
+            return True
+        if self._alarm is None:
+            self._alarm = threading.Timer(delay, self._on_alarm)
+            self._alarm.daemon = True
+            self._alarm.start()
+        return False
+
+    def _on_alarm(self) -> None:
+        with self._changed:
+            self._alarm = None
+            self._top_up()
+            self._changed.notify_all()
 
     def _quietest(self, device: int | None) -> int:
         return min(self._devices(device), key=Counter(worker.device for worker in self._workers).__getitem__)
@@ -202,6 +239,7 @@ class Pool:
     def _start(self, device: int, describe: bool = False) -> None:
         worker = Worker(self._python, device, describe)
         self._workers.append(worker)
+        self._next_start[device] = time.monotonic() + _START_INTERVAL
         threading.Thread(target=self._bring_up, args=(worker, describe), daemon=True).start()
 
     def _retire(self, worker: Worker) -> None:
@@ -216,6 +254,8 @@ class Pool:
         if "gpus" in reply:
             with self._changed:
                 self._gpus = tuple(Gpu(**gpu) for gpu in reply["gpus"])
+                usable_gpus = [self._gpus[index] for index in self._devices(None)] if self._gpus else []
+                self._room = machine.worker_room(usable_gpus, machine.available_mib())
                 self._changed.notify_all()
                 self._top_up()
             heard, reply = worker.ask(None, _START_TIMEOUT)
@@ -231,7 +271,7 @@ class Pool:
                 self._spares_that_did_not_fit += 1
                 if describe or self._facts:
                     self._fault = _start_fault(self._python, heard, reply)
-            warm_up = usable and self._should_warm_up(worker)
+            warm_up = usable and not describe and self._should_warm_up(worker)
             worker.untouched = not warm_up
             self._changed.notify_all()
         if warm_up:
@@ -249,7 +289,7 @@ class Pool:
         """Not if a request is waiting, and not the last worker that is fit for a fresh request."""
         others = [other for other in self._workers if other is not worker]
         kept_fresh = any(other.untouched for other in others)
-        return bool(self._gpus) and self._warm_up and kept_fresh and not self._waiting.total()
+        return bool(self._gpus) and self._warm_up and kept_fresh and not self._waiting
 
 
 def _start_fault(python: str, heard: Heard, reply: Message) -> str:

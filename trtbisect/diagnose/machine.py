@@ -22,11 +22,6 @@ class MachineCheck:
         self._lab, self._model = lab, model
         self._controls = itertools.count()
 
-    def start_if_idle(self) -> None:
-        """With jobs to spare, the canaries build beside everything else and are awaited last."""
-        if self._lab.jobs >= _JOBS_TO_SPARE:
-            list(start_canaries(self._lab, self._model))
-
     def use_idle_time(self) -> None:
         for pending in start_canaries(self._lab, self._model):
             self._lab.result(pending)
@@ -40,15 +35,23 @@ class MachineCheck:
             self.require_healthy(failure)
 
     def control(self, failure: Failure) -> None:
-        """An unstable card makes any candidate fail with a CUDA fault, so each such step needs builds that pass."""
+        """Called after each step of the search."""
         if failure.kind == "cuda-fault":
+            # An unstable card makes any candidate fail this way, so each step needs builds that pass.
             self._require_canaries(None, f"control {next(self._controls)}")
+        elif self._lab.jobs >= _JOBS_TO_SPARE:
+            # They build beside the search, once it has the workers that it needs, and are awaited last.
+            list(start_canaries(self._lab, self._model, _goal_for(failure)))
 
     def require_healthy(self, failure: Failure) -> None:
-        self._require_canaries("parse" if failure.stage == "parse" else None, "canary")
+        self._require_canaries(_goal_for(failure), "canary")
 
     def _require_canaries(self, goal: Goal | None, attempt: str) -> None:
         if found := failing_canary(self._lab, self._model, goal, attempt):
             name, failure = found
             fix = next_step(failure) if failure.kind == "environment" else "Run `trtbisect doctor --stress`."
             raise EnvironmentFault(f"Even a tiny {name} model fails here: {failure.cause}\n{fix}")
+
+
+def _goal_for(failure: Failure) -> Goal | None:
+    return "parse" if failure.stage == "parse" else None

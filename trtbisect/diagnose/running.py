@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto
 
 from trtbisect.bisect.candidate import Candidate
 from trtbisect.builders.base import Builder, Outcome, ParsedTensor, Request, Toolchain
@@ -19,6 +20,7 @@ from trtbisect.diagnose.tensors import load_inputs, load_npz, mismatches, save_n
 from trtbisect.errors import InputError
 from trtbisect.graph.index import Graph
 from trtbisect.graph.loader import load_graph, read_model
+from trtbisect.graph.precision import count_typed
 from trtbisect.graph.protos import all_nodes
 from trtbisect.graph.runtime import Runtime, sample_inputs
 from trtbisect.graph.weights import WeightStore
@@ -38,6 +40,8 @@ class RunningBuilder(Builder):
         if self._tolerance:
             _require_comparable(built)
         graph = built.graph
+        uses_fp16 = built.settings.fp16 or bool(count_typed(graph, TensorProto.FLOAT16))
+        self._may_overflow = bool(self._tolerance) and uses_fp16
         inputs, self.notes = (
             load_inputs(options.load_inputs, graph) if options.load_inputs else (sample_inputs(graph), [])
         )
@@ -64,6 +68,9 @@ class RunningBuilder(Builder):
 
     def warm(self, jobs: int) -> None:
         self._builder.warm(jobs)
+
+    def suspect_tensors(self) -> list[str]:
+        return self._reference.first_overflows if self._may_overflow else []
 
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         return self._builder.parsed_tensors(model, settings)

@@ -32,12 +32,19 @@ def smallest_workspace(
         return bench.probe_one(sized(part, mib)).builds
 
     fails_at = math.floor(given)
-    guess = max(fails_at + 1, math.ceil((requested_bytes or 0) / 2**20))
-    for part in parts:
-        guess = _from_guess(fails_at, guess, partial(part_builds, part)) or guess
+
+    def guesses(guess: int) -> Iterator[int]:
+        # The size in the log is the full model's own, but other layers may need more.
+        if guess > fails_at + 1 and part_builds(parts[0], guess):
+            yield guess
+        for part in parts:
+            yield (guess := _from_guess(fails_at, guess, partial(part_builds, part)) or guess)
+
+    logged = max(fails_at + 1, math.ceil((requested_bytes or 0) / 2**20))
+    for guess in guesses(logged):
         # Side by side, these two are all that a right guess needs.
         at_guess, *below = bench.verify(sized(whole, mib) for mib in (guess, guess - 1) if mib > fails_at)
-        if at_guess.builds and not any(reading.builds for reading in below):
+        if at_guess.builds and (guess == logged or not any(reading.builds for reading in below)):
             break
     if not at_guess.builds and not bench.verify([sized(whole, _MOST_WORKSPACE_MIB)])[0].builds:
         return None

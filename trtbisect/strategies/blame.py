@@ -14,6 +14,8 @@ from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.protos import all_names, bodies
 
+_MOST_SUSPECTS = 4
+
 
 def node_names(graph: GraphProto) -> list[NodeNames]:
     return [
@@ -29,7 +31,20 @@ def node_names(graph: GraphProto) -> list[NodeNames]:
 
 
 def blame_in(graph: Graph, failure: Failure | None) -> Blame:
-    return blamed_nodes(failure, node_names(graph.model.graph)) if failure else Blame((), (), ())
+    # A mismatch names the output at which it was seen, not where it began.
+    if failure is None or failure.kind == "mismatch":
+        return Blame((), (), ())
+    return blamed_nodes(failure, node_names(graph.model.graph))
+
+
+def keep_suspected(reduction: Reduction) -> None:
+    """Each node whose result is likely to overflow: alone, and then with the nodes that read it."""
+    graph = reduction.graph
+    if reduction.failure and reduction.failure.kind != "mismatch":
+        return
+    names = [name for name in reduction.lab.builder.suspect_tensors() if name in graph.producer][:_MOST_SUSPECTS]
+    groups = ([graph.producer[name], *readers] for name in names for readers in ((), graph.consumers.get(name, ())))
+    reduction.first(cut(graph, Locality(graph).supported(group), idle=False) for group in groups)
 
 
 def keep_named(reduction: Reduction) -> None:

@@ -15,7 +15,7 @@ import trtbisect as package
 from models import example, kernels
 from models.cases import CASES, CLASSIC
 from models.haystack import haystack, shape_flags
-from models.parts import model, node, value
+from models.parts import const, model, node, value
 from tests.builders.plugin import compile_plugin, plugin_model
 from tests.conftest import ROOT
 from tests.fake import ops
@@ -106,11 +106,14 @@ def test_an_interpreter_without_tensorrt(trtbisect, tmp_path):
 
 def test_a_model_is_cut_after_a_plugin(trtbisect, tmp_path):
     library, proto = compile_plugin(tmp_path), plugin_model()
-    (plugin,) = (each for each in proto.graph.node if not onnx.defs.has(each.op_type))
-    proto.graph.node.extend([node("Neg", plugin.output[0], "negated"), node("NonZero", "negated", "found")])
-    proto.graph.output.append(value("found", "INT64", [None, None]))
+    proto.graph.input[0].CopyFrom(value("x", "FLOAT", [1, 3900]))
+    proto.graph.node[-1].CopyFrom(node("TopK", "swapped k", "y index", axis=0))
+    proto.graph.initializer.append(const("k", [3899]))
+    proto.graph.output[0].CopyFrom(value("y", "FLOAT", [None, None]))
     ran = trtbisect(proto, f"--plugins={library}", "--no-workarounds")
-    assert (ran.code, ops(onnx.load(ran.folder / "repro.onnx")), ran.report["repro"]["flags"]) == (0, ["NonZero"], [])
+    repro = onnx.load(ran.folder / "repro.onnx")
+    assert (ran.code, ops(repro), ran.report["repro"]["flags"]) == (0, ["TopK"], [])
+    assert list(repro.graph.input) == [value("swapped", "FLOAT", [3841, 1])], "only the plugin knows this shape"
 
 
 def test_a_model_that_the_checker_dislikes_is_still_reduced(trtbisect):

@@ -11,6 +11,7 @@ from onnx import TensorProto
 from models.haystack import haystack
 from tests.conftest import ROOT
 from tests.fake import FakeBuilder, names, ops, reduce_with
+from trtbisect.builders.base import Outcome
 
 
 def builds(model, flags):
@@ -97,6 +98,27 @@ def test_settings_that_cure_only_together(tmp_path):
 
     result = reduce_with(FakeBuilder(fails), haystack([], 1), tmp_path, workarounds=True)
     assert result.report["workarounds"][0]["flags"] == ["--tacticSources=-CUBLAS,-CUDNN"]
+
+
+def test_a_flag_that_only_the_machine_needs_is_not_blamed(tmp_path):
+    def fails(model, request):
+        if ("CUDNN", False) not in request.settings.tactic_sources:
+            return Outcome(False, "build", "Could not load library libcudnn_ops_infer.so.8.\n", 1, signal="SIGABRT")
+        return request.settings.refit and "Softmax" in ops(model)
+
+    flags = ["--refit", "--tacticSources=-CUDNN"]
+    report = reduce_with(FakeBuilder(fails), haystack([], 1), tmp_path, flags, workarounds=True).report
+    assert (sorted(report["repro"]["flags"]), report["needs"][0]) == (flags, "It needs --refit.")
+
+
+def test_the_precision_in_use_is_not_tried_as_a_cure(tmp_path):
+    def fails(model, request):
+        is_small = len(model.graph.node) == 1 and model.graph.input[0].type.tensor_type.shape.dim[3].dim_value == 1
+        return "Softmax" in ops(model) and not (is_small and request.settings.fp16)
+
+    report = reduce_with(FakeBuilder(fails), haystack([], 1), tmp_path, ["--fp16"], workarounds=True).report
+    assert "The repro builds with precision: fp16." in report["needs"]
+    assert not any("fp16" in attempt["description"] for attempt in report["tried"])
 
 
 def test_the_largest_batch_that_builds(tmp_path):

@@ -113,8 +113,10 @@ def _combination(bench: Bench, repro: Candidate, changes: list[Change], rows: li
 
 
 def _needs(repro: Candidate, rows: list[Variation]) -> Iterator[str]:
-    """The search has already reset every flag that it could, so those left are needed."""
-    settings = replace(repro.settings, shapes=())
+    """The search has already reset every flag that it could, so the failure or the machine needs those left."""
+    untried = {row.setting for row in rows if row.effect == "not applicable"}
+    sources = tuple(choice for choice in repro.settings.tactic_sources if f"tactic source {choice[0]}" not in untried)
+    settings = replace(repro.settings, shapes=(), tactic_sources=sources)
     if flags := settings.flags():
         together = ", all together" if sum(1 for _ in settings.resets()) > 1 else ""
         yield f"It needs {shlex.join(flags)}{together}."

@@ -66,7 +66,7 @@ class _Prover:
     def __init__(self, diagnosis: Diagnosis, bench: Bench, runtime: Runtime, folder: Folder, site: Site) -> None:
         self._diagnosis, self._bench, self._runtime, self._folder, self._site = diagnosis, bench, runtime, folder, site
         self._saved: dict[bytes, str] = {}
-        self._seen: set[str] = set()
+        self._seen = {as_built(site.part, bench.lab.toolchain).digest}
 
     def raise_workspace(self, whole: Candidate, part: Candidate) -> None:
         parts = (part, as_built(self._site.widened(), self._bench.lab.toolchain))

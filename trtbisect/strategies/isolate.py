@@ -55,7 +55,12 @@ class Isolation:
         Nothing found here is used directly. If it is the baseline's failure, the real search asks for the same
         builds and finds them done.
         """
-        rigour = Rigour(self._hang_limit(start, _FIRST_SHARE) if self.lab.timeout else lambda _: _generous(0))
+
+        def open_ended(_: Candidate) -> float:
+            """No shorter than the real search's is likely to be, or that would start these builds again."""
+            return 2 * _generous(self.lab.meter.seconds)
+
+        rigour = Rigour(self._hang_limit(start, _FIRST_SHARE) if self.lab.timeout else open_ended)
         reduction = Reduction(self.lab, self.runtime, start, None, rigour, until=baseline.future)
         with suppress(Superseded):
             locate(reduction)

@@ -101,6 +101,8 @@ def test_an_overflow_is_reduced_to_the_node_that_overflows(reduce, planted, stro
     assert 37 <= fed.min() <= fed.max() <= 44, "the Clip's real output, not seeded values"
     assert 65504 < truth.min() <= truth.max() < 2e5
     assert report["repro"]["flags"] == ([] if strongly_typed else ["--fp16"])
+    issue = (result.directory / "issue.md").read_text()
+    assert "expected.npz" in issue and "--onnx=repro.onnx" not in issue, "trtexec cannot show a mismatch"
 
 
 def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,8 +11,9 @@ from onnx import TensorProto
 
 from models.haystack import haystack
 from tests.conftest import ROOT
-from tests.fake import FakeBuilder, names, ops, reduce_with
+from tests.fake import CLASSIC, FakeBuilder, names, ops, reduce_with
 from trtbisect.builders.base import Outcome
+from trtbisect.cli.summary import print_summary
 
 
 def builds(model, flags):
@@ -109,6 +111,15 @@ def test_a_flag_that_only_the_machine_needs_is_not_blamed(tmp_path):
     flags = ["--refit", "--tacticSources=-CUDNN"]
     report = reduce_with(FakeBuilder(fails), haystack([], 1), tmp_path, flags, workarounds=True).report
     assert (sorted(report["repro"]["flags"]), report["needs"][0]) == (flags, "It needs --refit.")
+
+
+def test_the_summary_spells_a_workaround_for_the_release(tmp_path, capsys):
+    builder = FakeBuilder(
+        lambda model, request: "Softmax" in ops(model) and dict(request.settings.pools).get("workspace", 16) < 26,
+        replace(CLASSIC, version="8.2.1"),
+    )
+    print_summary(reduce_with(builder, haystack([], 1), tmp_path, workarounds=True), None)
+    assert "model.onnx --workspace=26\n" in capsys.readouterr().out
 
 
 def test_the_precision_in_use_is_not_tried_as_a_cure(tmp_path):

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trtbisect.api import Result
+from trtbisect.builders.base import Toolchain
 from trtbisect.cli.rows import Row, print_rows
+from trtbisect.report.commands import workaround_command
 
 Json = dict[str, Any]
 _MOST_NODES = 12
@@ -112,7 +114,8 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         yield "Threshold", f"{limit['quantity']}: {subject} builds at {limit['builds_at']}, not at {limit['fails_at']}"
     for workaround in report["workarounds"]:
         model = folder / workaround["model"] if workaround["model"] else report["model"]["path"]
-        command = shlex.join(["trtexec", f"--onnx={model}", *workaround["flags"]])
+        toolchain = Toolchain(report["tensorrt"]["product"], report["tensorrt"]["version"], ())
+        command = workaround_command(toolchain, workaround["flags"], str(model))
         yield "Workaround", f"{workaround['description']} Your full model builds with it:\n{command}"
     if report["matrix"] and not report["workarounds"]:
         tried = [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]

@@ -51,6 +51,10 @@ def steps(toolchain: Toolchain, settings: Settings, failure: Failure, folder: st
         trtexec_step(toolchain, settings, model),
         _polygraphy_step(toolchain, settings, failure, model),
     ]
+    if failure.stage in ("run", "accuracy"):
+        found[1:] = map(_on_other_inputs, found[1:])
+    if failure.stage == "accuracy":
+        found[1] = Step(found[1].tool, "", "It does not compare outputs.")
     if toolchain.product != "command":
         return found
     untried = "Not tried: the TensorRT behind the command is unknown."
@@ -61,6 +65,11 @@ def steps(toolchain: Toolchain, settings: Settings, failure: Failure, folder: st
         )
         own = Step(own.tool, filled, "It found and confirmed the failure. Its own files are not in the bundle.")
     return [own, *(Step(step.tool, step.command, untried if step.command else step.remark) for step in found)]
+
+
+def _on_other_inputs(step: Step) -> Step:
+    remark = f"{step.remark} It runs on random inputs of its own, and the failure may need particular ones."
+    return Step(step.tool, step.command, remark.lstrip()) if step.command else step
 
 
 def trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:

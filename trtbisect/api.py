@@ -152,7 +152,8 @@ def _start_early(options: Options, builder: Builder, resuming: bool, answer: Fut
         if options.goal == "run":  # It needs the values to run on.
             return
         answer.set_result(build)
-        build.set_result(builder.build(Request(options.model, settings, options.timeout, verbose=True)))
+        verbose = builder.toolchain().is_worth_verbose(settings)
+        build.set_result(builder.build(Request(options.model, settings, options.timeout, verbose=verbose)))
     except Exception as error:  # The pipeline meets the same error, through the build or by asking the builder.
         build.set_exception(error)
     finally:

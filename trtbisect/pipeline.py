@@ -85,6 +85,8 @@ class Pipeline:
         self._results.checkpoint(Repro(start, baseline.failure))
         repro = isolation.isolate(start, baseline, on_improvement, self._results.save_case)
         machine.require_healthy(baseline.failure)
+        # A crash or a hang names its layer only in a verbose log, and the repro's always is one.
+        findings.failure = replace(baseline.failure, layer=baseline.failure.layer or repro.failure.layer)
         findings.precision = check_precision(findings.precision, lab, source, repro, findings.notes)
         if not repro.confirmed:
             self._note("The repro did not fail the same way in a fresh process, so do not rely on it.")

@@ -42,6 +42,11 @@ def test_each_case_ends_at_or_under_its_planted_size(name, trtbisect, planted):
     assert re.search(CASES[name].cause, (ran.folder / "build.log").read_text())
 
 
+def test_a_silent_crash_names_its_foreign_node(trtbisect):
+    failure = trtbisect(kernels.reshape_into_loop(), "--no-workarounds").report["failure"]
+    assert (failure["kind"], failure["layer"][:23]) == ("crash", "{ForeignNode[Reshape_r.")
+
+
 def test_a_hang(trtbisect):
     ran = trtbisect(haystack(["gru_final_state"], 5), "--timeout=4", "--no-workarounds")
     assert (ran.code, ran.report["failure"]["kind"]) == (0, "timeout")

@@ -140,10 +140,10 @@ class Reduction:
         """Bisects for the earliest option that still fails. The very first often does, so it is tried before all."""
         low, high, middle = 0, len(options), 0
         while low < high:
-            if self._slots >= 3:
-                for ahead in ((low + middle) // 2, (middle + 1 + high) // 2):
-                    if ahead != middle and ahead < high:
-                        next(self._entries([propose(options[ahead])]), None)
+            # Spare jobs take the next step either way; first the one after a pass, which is the longer wait.
+            for ahead in ((middle + 1 + high) // 2, (low + middle) // 2)[: self._slots - 1]:
+                if ahead != middle and ahead < high:
+                    next(self._entries([propose(options[ahead])]), None)
             if self.attempt(propose(options[middle]), must_run=True):
                 high = middle
             else:

@@ -60,6 +60,14 @@ class Toolchain:
         """Whether the precision that these settings ask for has to be written into the model."""
         return (settings.fp16 or settings.bf16) and (self.strongly_typed or settings.strongly_typed)
 
+    def is_worth_verbose(self, settings: Settings) -> bool:
+        """Whether the full model's verbose log is worth its cost.
+
+        On RTX it adds a third to the build, and tells only the size that a limited workspace lacks: the ForeignNode
+        that it names is mostly the whole model.
+        """
+        return self.product != "TensorRT-RTX" or bool(settings.pools)
+
     def target(self, settings: Settings) -> str:
         """What an engine built with these settings is for, in words."""
         if settings.compute_capabilities:

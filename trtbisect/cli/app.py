@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -47,7 +48,9 @@ def _show_version(version: bool = typer.Option(False, "--version", help="Print t
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # Collecting the models' objects at exit would only take time.
+    sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -31,7 +31,8 @@ def build_whole(
 ) -> Trial:
     """Builds the model, and meanwhile searches it with the other jobs. `path` and `started` are as in Lab.submit."""
     lab = isolation.lab
-    baseline = lab.submit(model, lab.timeout, verbose=True, path=path, started=started)
+    verbose = lab.toolchain.is_worth_verbose(model.settings)
+    baseline = lab.submit(model, lab.timeout, verbose=verbose, path=path, started=started)
     scouted = None
     if lab.jobs > 1 and not baseline.future.done():
         scouted = isolation.scout(model, baseline)
@@ -42,7 +43,7 @@ def build_whole(
         lab.abandon(but="canary")
     for repeat in range(1, isolation.repeats):
         if trial.failure is None:
-            trial = lab.result(lab.submit(model, lab.timeout, attempt=f"repeat {repeat}", verbose=True, path=path))
+            trial = lab.result(lab.submit(model, lab.timeout, attempt=f"repeat {repeat}", verbose=verbose, path=path))
     return trial
 
 

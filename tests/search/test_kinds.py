@@ -43,6 +43,18 @@ def test_repeated_blocks_are_tried_once(tmp_path):
     assert builds_for(50) <= builds_for(10) < 40
 
 
+def test_a_failure_that_folding_constants_would_cure(tmp_path):
+    proto = haystack([], 20)
+    nodes = list(proto.graph.node)
+    reshape = next(each for each in nodes[200:] if each.op_type == "Reshape")
+    computed = node("Abs", reshape.input[1], "computed")
+    reshape.input[1] = "computed"
+    proto.graph.node.insert(0, computed)
+    builder = FakeBuilder(lambda candidate, _: feeds(candidate, computed.name, reshape.name))
+    assert names(repro_of(reduce_with(builder, proto, tmp_path))) == {computed.name, reshape.name}
+    assert len(builder.built) < 100
+
+
 def test_the_search_never_drifts_to_a_failure_that_a_cut_made(tmp_path):
     def fails(candidate, _):
         if names(candidate) >= {"Abs_t2", "Tanh_t3"}:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
 from trtbisect.bisect.candidate import Candidate
 from trtbisect.diagnose.bench import Bench
@@ -44,8 +45,8 @@ def find_site(bench: Bench, source: Candidate, built: Graph, repro: Graph) -> Si
     names = [_source_name(built, graph, built.keys[index]) for index in culprits(built, repro)]
     nodes = list(dict.fromkeys(graph.producer[name] for name in names if name in graph.producer))
     keys = [graph.keys[index] for index in nodes]
-    for extra in (2, 8, 32) if nodes else ():
-        part = _surroundings(locality, nodes, extra)
+    for extra, fold in product((2, 8, 32), (True, False)) if nodes else ():
+        part = _surroundings(locality, nodes, extra, fold)
         if part and len(part.nodes) < len(graph.nodes):
             case = source.with_graph(part)
             if bench.probe_one(as_built(case, bench.lab.toolchain)).effect == "fails":
@@ -53,8 +54,8 @@ def find_site(bench: Bench, source: Candidate, built: Graph, repro: Graph) -> Si
     return Site(source, source, keys)
 
 
-def _surroundings(locality: Locality, nodes: list[int], extra: int) -> Graph | None:
-    return cut(locality.graph, locality.supported(locality.around(nodes, len(nodes) + extra)), idle=False)
+def _surroundings(locality: Locality, nodes: list[int], extra: int, fold: bool = False) -> Graph | None:
+    return cut(locality.graph, locality.supported(locality.around(nodes, len(nodes) + extra), fold), idle=False)
 
 
 def _source_name(built: Graph, source: Graph, name: str) -> str:

@@ -80,15 +80,15 @@ class Locality:
                     heapq.heappush(queue, (distance + step, pushed, other))
         return list(found)
 
-    def supported(self, nodes: Collection[int]) -> set[int]:
-        """The nodes, and the support nodes that they need because a constant cannot stand in."""
+    def supported(self, nodes: Collection[int], fold: bool = True) -> set[int]:
+        """The nodes, and the support nodes that they need. With `fold`, not those that a constant can stand for."""
         graph, kept, waiting = self.graph, set(nodes), list(nodes)
         while waiting:
             for name in graph.reads[waiting.pop()]:
                 source = graph.producer.get(name)
                 if source is None or source in kept or source not in self.support:
                     continue
-                if not graph.facts[name].is_constant and not is_op(graph.nodes[source], "Constant"):
+                if not (fold and graph.facts[name].is_constant) and not is_op(graph.nodes[source], "Constant"):
                     kept.add(source)
                     waiting.append(source)
         return kept

@@ -59,5 +59,6 @@ def grown(graph: Graph, seeds: tuple[int, ...]) -> Iterator[Graph | None]:
     yield cut(graph, seeds, idle=False)
     locality, size = Locality(graph), len(seeds)
     while size <= max(len(seeds), len(graph.nodes) // 8):
-        yield cut(graph, locality.supported(locality.around(seeds, size)), idle=False)
+        nodes = locality.around(seeds, size)
+        yield from (cut(graph, locality.supported(nodes, fold), idle=False) for fold in (True, False))
         size *= 4

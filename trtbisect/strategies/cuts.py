@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from trtbisect.bisect.reduction import Proposal, Reduction
 from trtbisect.graph.cut import cut, without_idle
@@ -20,17 +20,18 @@ def delete_data_nodes(reduction: Reduction) -> None:
     def present() -> list[str]:
         return [reduction.graph.keys[index] for index in locality_of(reduction.graph).data_nodes]
 
-    def without(keys: set[str]) -> Iterator[Proposal]:
+    def without(keys: set[str], fold: bool) -> Iterator[Proposal]:
         graph = reduction.graph
         locality = locality_of(graph)
-        kept = locality.supported([index for index in locality.data_nodes if graph.keys[index] not in keys])
+        kept = locality.supported([index for index in locality.data_nodes if graph.keys[index] not in keys], fold)
         yield cut(graph, kept)
         # Culprits that must stay connected can still lose the nodes between them.
         if rewire := bridges(graph, kept):
             yield cut(graph, kept, rewire=rewire)
 
-    reduction.first(without(set()))
-    delete_in_chunks(reduction, present, without)
+    # A failure that folding the constants cures would be cured by every cut that folds them.
+    survives_folding = reduction.first(without(set(), fold=True)) is not None
+    delete_in_chunks(reduction, present, partial(without, fold=survives_folding))
 
 
 def delete_support_nodes(reduction: Reduction) -> None:

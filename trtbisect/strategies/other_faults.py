@@ -66,6 +66,6 @@ def _without_fault(model: Candidate, repro: Candidate, *, repetitions: bool) -> 
     nodes = culprits(graph, repro.graph)
     removed = set(with_repetitions(graph, nodes) if repetitions else nodes)
     locality = Locality(graph)
-    kept = locality.supported([index for index in locality.data_nodes if index not in removed]) - removed
+    kept = locality.supported([index for index in locality.data_nodes if index not in removed], fold=False) - removed
     rest = cut(graph, kept, idle=False) if removed else None
     return model.with_graph(rest) if rest else None

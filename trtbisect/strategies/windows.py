@@ -24,13 +24,20 @@ def keep_window(reduction: Reduction) -> None:
         graph.keys[index]: rank for rank, index in enumerate(reversed(locality.by_rarity), 1)
     }
     windows = _in_order_of_promise(locality, blame_in(graph, reduction.failure))
-    reduction.first(cut(graph, locality.supported(window), idle=False) for window in windows if window)
+    reduction.first(cut(graph, window, idle=False) for window in windows if window)
 
 
-def _in_order_of_promise(locality: Locality, blame: Blame) -> Iterator[list[int]]:
-    count = len(locality.data_nodes)
+def _in_order_of_promise(locality: Locality, blame: Blame) -> Iterator[set[int]]:
+    """The fault may lie in computing a constant, so the small windows get a second turn with theirs unfolded."""
+    for fold in (True, False):
+        yield from (locality.supported(window, fold) for window in _small_windows(locality, blame))
+    if len(locality.data_nodes) > 4 * LARGE:
+        yield from map(locality.supported, _distinct(locality, locality.by_rarity, LARGE))
+
+
+def _small_windows(locality: Locality, blame: Blame) -> Iterator[list[int]]:
     region = set(blame.region).difference(locality.support)
-    if 0 < len(region) <= count // 4:
+    if 0 < len(region) <= len(locality.data_nodes) // 4:
         yield from islice(_distinct(locality, filter(region.__contains__, locality.by_rarity), SMALL), _FIRST_FEW)
         yield locality.around(sorted(region), len(region) + SMALL)
     small = _distinct(locality, locality.by_rarity, SMALL)
@@ -38,8 +45,6 @@ def _in_order_of_promise(locality: Locality, blame: Blame) -> Iterator[list[int]
     yield from (locality.around([end], SMALL) for end in blame.ends)
     oddities = _oddities(locality)
     yield from chain(islice(oddities, 2), small, oddities)
-    if count > 4 * LARGE:
-        yield from _distinct(locality, locality.by_rarity, LARGE)
 
 
 def _distinct(locality: Locality, seeds: Iterable[int], size: int) -> Iterator[list[int]]:

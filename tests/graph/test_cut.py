@@ -111,3 +111,17 @@ def test_sequences_keep_their_type(indexed):
     for part in (cut(graph, [0]), cut(graph, [1]), cut(graph, [1], freeze=False)):
         onnx.checker.check_model(part.model, full_check=True)
     assert len(cut(graph, [1]).nodes) == 2
+
+
+@pytest.mark.parametrize("opset", [9, 11, 12])
+def test_shape_arithmetic_is_followed_in_old_opsets(opset, indexed):
+    nodes = [
+        node("Shape", "x", "dims"),
+        node("Gather", "dims one", "length"),
+        node("Unsqueeze", "length", "target", axes=[0]),
+        node("Expand", "fill target", "y"),
+    ]
+    constants = [const("one", 1), const("fill", [0], "FLOAT")]
+    proto = model(nodes, [value("x", "FLOAT", [2, "n"])], [value("y", "FLOAT", [None])], constants, opset)
+    fact = indexed(proto, ["--minShapes=x:2x3", "--optShapes=x:2x5", "--maxShapes=x:2x9"]).facts["y"]
+    assert (fact.guessed, [point.dims for point in fact.points[:3]]) == (False, [(3,), (5,), (9,)])

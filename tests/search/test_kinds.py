@@ -258,3 +258,37 @@ def test_all_reports_each_distinct_fault_once(tmp_path):
     (other,) = result.report["other_faults"]
     assert "second" in other["failure"]["cause"]
     assert names(onnx.load(result.directory / other["repro"]["model"])) == {LATE}
+
+
+SHAPE_ERROR = "[E] Error Code 4: Internal Error (IShuffleLayer {}: reshaping failed, violate shape constraints)\n"
+
+
+def after_an_unknown_shape():
+    """ONNX cannot infer what the plugin makes of x, and the guess, x's own shape, does not fit the Reshape."""
+    nodes = [node("Plugin", "x", "p"), node("Reshape", "p dims", "r"), node("Neg", "r", "n"), node("Abs", "n", "y")]
+    nodes[0].domain = "vendor"
+    proto = model(nodes, [value("x", "FLOAT", [3])], [value("y", "FLOAT", [2, 4])], [const("dims", [2, 4])])
+    proto.opset_import.add(domain="vendor", version=1)
+    return proto
+
+
+def misfit(candidate):
+    return "Reshape" in ops(candidate) and "Plugin" not in ops(candidate)
+
+
+def test_all_reports_no_fault_that_a_guessed_shape_made(tmp_path):
+    def fails(candidate, _):
+        invalid = misfit(candidate) and Outcome(False, "build", SHAPE_ERROR.format("Reshape_r"), 0)
+        return invalid or "Plugin" in ops(candidate)
+
+    report = reduce_with(FakeBuilder(fails), after_an_unknown_shape(), tmp_path, all_faults=True).report
+    assert (report["repro"]["nodes"], report["other_faults"]) == (1, [])
+    assert any(note.startswith("--all stopped") for note in report["notes"])
+
+
+def test_a_shape_error_that_a_guess_made_is_not_taken_for_the_real_one(tmp_path):
+    def fails(candidate, _):
+        layer = "Reshape_r" if misfit(candidate) else len(ops(candidate)) == 4 and "Abs_y"
+        return layer and Outcome(False, "build", SHAPE_ERROR.format(layer), 0)
+
+    assert reduce_with(FakeBuilder(fails), after_an_unknown_shape(), tmp_path).report["repro"]["nodes"] == 4

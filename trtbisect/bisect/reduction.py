@@ -21,6 +21,8 @@ from trtbisect.graph.runtime import Runtime
 Proposal = Candidate | Graph | None
 """A graph keeps the best case's settings. None is an edit that came to nothing."""
 Option = TypeVar("Option")
+INVALID_MODEL_KINDS = ("shape", "unknown")
+"""How TensorRT complains of a model whose shapes do not fit together."""
 
 
 class Verdict(enum.Enum):
@@ -177,11 +179,18 @@ class Reduction:
         future = entry.pending.future
         return future.done() and self.judge(future.result(), entry.candidate) is Verdict.SAME
 
+    def _is_look_alike(self, candidate: Candidate, trial: Trial) -> bool:
+        """A cut that had to guess shapes can be invalid, and so give the same complaint about another node."""
+        failure, original = trial.failure, self.original_failure
+        if not (failure and original and failure.kind in INVALID_MODEL_KINDS and failure.layer != original.layer):
+            return False
+        return candidate.graph.faults > self.graph.faults
+
     def _adopts(self, entry: _Entry, must_run: bool) -> bool:
         trial = entry.pending.future.result()
         verdict = self.judge(trial, entry.candidate)
         self.unknowns += verdict is Verdict.UNKNOWN
-        if verdict is not Verdict.SAME:
+        if verdict is not Verdict.SAME or self._is_look_alike(entry.candidate, trial):
             return False
         if must_run and not self._runtime.runs(entry.candidate.graph) and self._runtime.runs(self.graph):
             return False

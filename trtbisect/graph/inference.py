@@ -181,10 +181,11 @@ class Inference:
         from onnx.reference import ReferenceEvaluator
 
         opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in self._model.opset_import}
+        graph = GraphProto(node=[node])  # Given a bare node, the evaluator assumes the newest opset.
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
-                values = ReferenceEvaluator(node, opsets=opsets).run(None, dict(arrays))
+                values = ReferenceEvaluator(graph, opsets=opsets).run(list(node.output), dict(arrays))
                 return [
                     result._replace(value=np.asarray(value, _dtype(result)).reshape(_known(result)).tobytes())
                     for result, value in zip(results, values, strict=True)

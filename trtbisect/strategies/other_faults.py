@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from trtbisect.bisect.candidate import Candidate
+from trtbisect.bisect.reduction import INVALID_MODEL_KINDS
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
@@ -34,6 +35,9 @@ def other_faults(
         with isolation.lab.meter.during("baseline"):
             trial = build_whole(isolation, rest := smaller)
         if trial.failure is None or trial.failure.kind == "environment":
+            return
+        if trial.failure.kind in INVALID_MODEL_KINDS and rest.graph.faults > model.graph.faults:
+            note("--all stopped: the shapes after the last fault are not known, so there may be further faults.")
             return
         seen_again = any(same_fault(trial.failure, failure, model) for failure in known)
         if seen_again:

@@ -69,7 +69,7 @@ def read_model(path: Path) -> ModelProto:
 
 def _decode(path: Path) -> ModelProto:
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:  # A buffer would cost a second copy of the model.
             start = file.read(32)
             if not start:
                 raise InputError(f"{path} is empty; export or copy the model again")

@@ -57,9 +57,3 @@ def explain_large_log(shape: str = "verbose", megabytes: int = 200) -> LogCost:
     if requested_bytes != 50_000_000:
         raise RuntimeError(f"The {shape} log was misread")
     return LogCost(seconds, peak_kib * 1024 / 1e6)
-
-
-if __name__ == "__main__":
-    for name in FILLERS:
-        cost = explain_large_log(name)
-        print(f"{name:12} {cost.seconds:5.1f} s {cost.peak_mb:5.0f} MB")

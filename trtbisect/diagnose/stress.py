@@ -40,7 +40,7 @@ class Stress:
 
 def require_pycuda() -> None:
     if importlib.util.find_spec("pycuda") is None:
-        raise InputError("--stress needs PyCUDA; run `pip install 'trtbisect[pycuda]'`, which needs the CUDA toolkit")
+        raise InputError("--stress needs PyCUDA; run `pip install pycuda`, which needs the CUDA toolkit")
 
 
 def stress(device: int, seconds: float = SECONDS) -> Stress:

@@ -29,7 +29,7 @@ try:
 
     from trtbisect.sweep import remote
 except ImportError:
-    raise InputError("--scheduler needs Dask; install it with: pip install 'trtbisect[dask]'") from None
+    raise InputError("--scheduler needs Dask; install it with: pip install 'dask[distributed]'") from None
 
 WORKER_WAIT_SECONDS = 120
 """How long a builder's cells wait for a worker with its resources."""

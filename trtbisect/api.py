@@ -6,7 +6,6 @@ model's build, and only then imports the pipeline.
 
 from __future__ import annotations
 
-import errno
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from trtbisect.bisect.meter import Meter, Progress
 from trtbisect.builders.base import Builder, Outcome, Request
 from trtbisect.builders.choose import open_builder
 from trtbisect.errors import InputError
+from trtbisect.files import writing_to
 from trtbisect.flags import ParsedFlags, parse_flags
 from trtbisect.options import Options
 from trtbisect.report.folder import claimed
@@ -114,18 +114,13 @@ def reduce(
 
 def run_job(options: Options, builder: Builder, meter: Meter) -> Result:
     """The main job on a given builder, which it closes."""
-    try:
-        with closing(builder), claimed(options.output, options.model) as folder:
-            head_start: Future[Future[Outcome] | None] = Future()
-            resuming = folder.journal.exists()
-            threading.Thread(target=_start_early, args=(options, builder, resuming, head_start), daemon=True).start()
-            from trtbisect.pipeline import Pipeline
+    with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
+        head_start: Future[Future[Outcome] | None] = Future()
+        resuming = folder.journal.exists()
+        threading.Thread(target=_start_early, args=(options, builder, resuming, head_start), daemon=True).start()
+        from trtbisect.pipeline import Pipeline
 
-            return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
-            raise
-        raise InputError(f"cannot write to {options.output}: {error.strerror}; free it or use another -o") from error
+        return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
 
 
 def model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:

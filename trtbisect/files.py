@@ -1,11 +1,17 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Reading large files, and writing so that a kill or a full disk never leaves half of one."""
 
 from __future__ import annotations
 
+import errno
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from trtbisect.errors import InputError
+
+_CHUNK_BYTES = 16 << 20
 
 
 @contextmanager
@@ -22,3 +28,32 @@ def replacing(target: Path) -> Iterator[Path]:
 def write_file(target: Path, content: str | bytes) -> None:
     with replacing(target) as draft:
         draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+@contextmanager
+def writing_to(place: Path | str) -> Iterator[None]:
+    """Turns a full or read-only disk inside the block into an InputError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
+            raise
+        raise InputError(f"cannot write to {place}: {error.strerror}; free it or use another -o") from error
+
+
+def chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def file_digest(path: Path) -> str | None:
+    """Its SHA-256; None for what cannot be read."""
+    if not os.path.isfile(path):
+        return None
+    digest = hashlib.sha256()
+    try:
+        for chunk in chunks(path):
+            digest.update(chunk)
+    except OSError:
+        return None
+    return digest.hexdigest()

@@ -86,6 +86,14 @@ class Settings:
             f"--{name}={value}" for name, value in values if value not in (None, "")
         ]
 
+    def side_files(self) -> list[str]:
+        """The plugins and the calibration cache."""
+        return [*self.static_plugins, *self.dynamic_plugins, *filter(None, [self.calibration])]
+
+    def model_names(self) -> list[str]:
+        """The inputs and layers that the flags name."""
+        return [*(shape.name for shape in self.shapes), *(layer for layer, _ in self.layer_precisions)]
+
     def with_pool(self, pool: str, mib: float | None) -> Settings:
         """A copy with one pool's size changed; None restores its default."""
         sizes = {**dict(self.pools), pool: mib}

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Builder, Goal, Outcome, Request
 from trtbisect.failure.model import Failure
 from trtbisect.failure.reader import read_failure
-from trtbisect.settings import Settings
+from trtbisect.files import file_digest
 
 
 class OutOfTime(Exception):
@@ -84,7 +85,7 @@ class Lab:
         self._pending: dict[tuple[str, str], Pending] = {}
         self._serial = itertools.count()
         self._crowd = Crowd()
-        self._file_digests: dict[str, str] = {}
+        self._file_digest = cache(file_digest)
         self.toolchain = tools = builder.toolchain()
         programs = [_stamp(word) for word in tools.command]
         self._context = (programs, tools.name, tools.driver, tools.gpus, sorted(tools.libraries), criteria)
@@ -107,7 +108,8 @@ class Lab:
         a build of it that is already running.
         """
         goal = goal or self.goal
-        identifying = (candidate.digest, goal, verbose, self._context, self._files(candidate.settings))
+        files = [self._file_digest(Path(name)) for name in candidate.settings.side_files()]
+        identifying = (candidate.digest, goal, verbose, self._context, files)
         key = hashlib.sha256(repr(identifying).encode()).hexdigest()
         pending = self._pending.get((key, attempt))
         if pending and pending.answers(timeout):
@@ -129,10 +131,6 @@ class Lab:
     def build(self, candidate: Candidate, goal: Goal | None = None) -> Trial:
         """One build under the user's own time limit."""
         return self.result(self.submit(candidate, self.timeout, goal=goal))
-
-    def build_all(self, candidates: Iterable[Candidate], goal: Goal | None = None) -> list[Trial]:
-        """`build` for each, `jobs` at a time."""
-        return self.gather(self.submit(candidate, self.timeout, goal=goal) for candidate in candidates)
 
     def gather(self, submissions: Iterable[Pending]) -> list[Trial]:
         """Draws on a lazy series of submissions so that `jobs` run at a time."""
@@ -183,15 +181,6 @@ class Lab:
             if job.key and not (trial.failure and trial.failure.kind in ("environment", "gpu-memory", "host-memory")):
                 self._journal.record(job.key, job.request.timeout, trial.outcome)
         return trial if job.request.verbose else replace(trial, outcome=replace(trial.outcome, log=""))
-
-    def _files(self, settings: Settings) -> list[str]:
-        """The contents of the plugins and calibration cache."""
-        paths = [*settings.static_plugins, *settings.dynamic_plugins, *filter(None, [settings.calibration])]
-        for path in paths:
-            if path not in self._file_digests:
-                content = Path(path).read_bytes() if Path(path).is_file() else b""
-                self._file_digests[path] = hashlib.sha256(content).hexdigest()
-        return [self._file_digests[path] for path in paths]
 
 
 def _stamp(word: str) -> object:

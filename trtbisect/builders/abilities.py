@@ -54,7 +54,7 @@ class _Review:
                 self._change(f"--stronglyTyped is always on in {self._toolchain.name}.", strongly_typed=False)
             elif not self._can.strong_typing:
                 raise self._refuse("--stronglyTyped", "Remove it, or use TensorRT 10 or later.")
-        if self._toolchain.strongly_typed or self.settings.strongly_typed:
+        if self._toolchain.types_strongly(self.settings):
             self._strong_precision()
         else:
             self._weak_precision()

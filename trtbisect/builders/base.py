@@ -56,9 +56,12 @@ class Toolchain:
     def name(self) -> str:
         return f"{self.product} {self.version}" if self.version else self.product
 
+    def types_strongly(self, settings: Settings) -> bool:
+        return self.strongly_typed or settings.strongly_typed
+
     def needs_rewrite(self, settings: Settings) -> bool:
         """Whether the precision that these settings ask for has to be written into the model."""
-        return (settings.fp16 or settings.bf16) and (self.strongly_typed or settings.strongly_typed)
+        return (settings.fp16 or settings.bf16) and self.types_strongly(settings)
 
     def is_worth_verbose(self, settings: Settings) -> bool:
         """Whether the full model's verbose log is worth its cost.

@@ -96,6 +96,11 @@ def spell_flags(settings: Settings, version: str | None) -> list[str]:
     return [re.sub("^--staticPlugins=", "--plugins=", flag) for flag in flags] if release < (8, 6) else flags
 
 
+def unwritable_name(settings: Settings) -> str | None:
+    """The first name that trtexec's flags cannot hold."""
+    return next((name for name in settings.model_names() if "," in name or "'" in name), None)
+
+
 def _io_format(spec: str, release: Release) -> str:
     dtype, _, layouts = spec.rpartition(":")
     return layouts if release >= (11, 0) else f"{dtype or 'fp32'}:{layouts}"

@@ -14,6 +14,7 @@ from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Gpu, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, find_program, last_line
 from trtbisect.builders.releases import release_of, spell_flags
+from trtbisect.builders.worker.facts import dotted_version
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import Settings
 
@@ -70,7 +71,7 @@ class TrtexecBuilder(Builder):
         if release < (8, 4) and workspace % 1:
             settings = settings.with_pool("workspace", math.ceil(workspace))
             notes.append(f"trtexec {toolchain.version} takes whole MiB, so the workspace is {math.ceil(workspace)}.")
-        if problem := _unwritable_name(settings):
+        if problem := _name_problem(settings):
             raise InputError(problem)
         for flag in spell_flags(settings, toolchain.version):
             if (name := flag.partition("=")[0]) not in self._flags:
@@ -78,7 +79,7 @@ class TrtexecBuilder(Builder):
         return settings, notes
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
-        if problem := _unwritable_name(request.settings):
+        if problem := _name_problem(request.settings):
             return Outcome(False, "setup", f"[E] {problem}\n", 0, inconclusive=True)
         heard = self._commands.run(self._command(request), request.timeout, cancel)
         log = heard.log
@@ -115,7 +116,7 @@ class TrtexecBuilder(Builder):
                 f"LD_LIBRARY_PATH has TensorRT's libraries. Its last output: {last_line(heard.log) or 'none'}"
             )
         banner = _BANNER.search(heard.log)
-        version = _version(int(banner[1])) if banner else None
+        version = dotted_version(int(banner[1])) if banner else None
         rtx = "--computeCapabilities" in self._flags or "rtx" in Path(self._program).name.lower()
         rtx = rtx or (version or "").startswith("1.")
         release = release_of("1.0" if rtx else version)
@@ -143,13 +144,6 @@ def stage_reached(log: str) -> str:
     return stage or ("setup" if "=== Build Options ===" in log else "unknown")
 
 
-def _version(number: int) -> str:
-    major_unit = 1000 if number < 10000 else 10000
-    return f"{number // major_unit}.{number % major_unit // 100}.{number % 100}"
-
-
-def _unwritable_name(settings: Settings) -> str | None:
-    for name in [shape.name for shape in settings.shapes] + [layer for layer, _ in settings.layer_precisions]:
-        if "," in name or "'" in name:
-            return f"trtexec's flags cannot hold the name {name!r}. Rename it in the model, or use --python."
-    return None
+def _name_problem(settings: Settings) -> str | None:
+    name = releases.unwritable_name(settings)
+    return name and f"trtexec's flags cannot hold the name {name!r}. Rename it in the model, or use --python."

@@ -30,11 +30,14 @@ def canary_models() -> dict[str, ModelProto]:
     return {"convolution": _model(convolution, [x], [kernel]), "Myelin": _model(selection, [x, other, mask], [])}
 
 
+def canary_settings(settings: Settings) -> Settings:
+    """Only those that choose a device or libraries carry over."""
+    return Settings(tactic_sources=settings.tactic_sources, previews=settings.previews, device=settings.device)
+
+
 def start_canaries(lab: Lab, like: Candidate, goal: Goal | None = None, attempt: str = "canary") -> Iterator[Pending]:
-    """Submits one canary at each step. Only the settings that choose a device or libraries carry over."""
-    settings = Settings(
-        tactic_sources=like.settings.tactic_sources, previews=like.settings.previews, device=like.settings.device
-    )
+    """Submits one canary at each step."""
+    settings = canary_settings(like.settings)
     for model in canary_models().values():
         yield lab.submit(
             Candidate(Graph(model, (), like.graph.store), settings), CANARY_SECONDS, goal=goal, attempt=attempt

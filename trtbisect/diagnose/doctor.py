@@ -16,7 +16,7 @@ from trtbisect.bisect.journal import Journal
 from trtbisect.bisect.lab import Lab
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Builder, Toolchain
-from trtbisect.diagnose.canary import canary_models, start_canaries
+from trtbisect.diagnose.canary import canary_models, canary_settings, start_canaries
 from trtbisect.diagnose.cards import Driver, read_driver
 from trtbisect.diagnose.stress import Stress, stress
 from trtbisect.errors import EnvironmentFault
@@ -56,7 +56,7 @@ class Checkup:
 def examine(builder: Builder, settings: Settings, *, with_stress: bool = False) -> Checkup:
     """Closes the builder, before the stress test so that the GPU is free for it."""
     checkup = Checkup(read_driver())
-    chosen = Settings(tactic_sources=settings.tactic_sources, previews=settings.previews, device=settings.device)
+    chosen = canary_settings(settings)
     checkup.notes += [
         f"{flag} has no bearing on the canaries." for flag in settings.flags() if flag not in chosen.flags()
     ]

@@ -53,7 +53,7 @@ def _planned(bench: Bench, repro: Candidate, change: Change) -> Variation:
     if change.value == "tf32" and toolchain.gpus and all(gpu.compute_capability < 80 for gpu in toolchain.gpus):
         return inapplicable("This GPU has no TF32.")
     graph = repro.graph
-    if change.setting == "precision" and (toolchain.strongly_typed or settings.strongly_typed):
+    if change.setting == "precision" and toolchain.types_strongly(settings):
         elem_type = rewrite_type(settings, toolchain)
         if elem_type and count_typed(graph, elem_type):
             return Variation(change.setting, change.value, "unknown", case=repro)

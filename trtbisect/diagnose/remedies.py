@@ -41,7 +41,7 @@ class Remedy:
 def from_change(change: Change, toolchain: Toolchain) -> Remedy:
     def apply(case: Candidate, _: set[str]) -> Candidate:
         case = case.with_settings(change.apply(case.settings))
-        if change.setting == "precision" and _is_strongly_typed(case, toolchain) and _half_nodes(case.graph):
+        if change.setting == "precision" and toolchain.types_strongly(case.settings) and _half_nodes(case.graph):
             case = case.with_graph(widen(case.graph))
         return as_built(case, toolchain)
 
@@ -128,17 +128,13 @@ def _keep_in_fp32(case: Candidate, keys: set[str], toolchain: Toolchain) -> Cand
     if own := keys.intersection(_half_nodes(case.graph)):
         case = case.with_graph(widen(case.graph, own))
     settings = case.settings
-    if _is_strongly_typed(case, toolchain) or not (settings.fp16 or settings.bf16 or settings.int8):
+    if toolchain.types_strongly(case.settings) or not (settings.fp16 or settings.bf16 or settings.int8):
         return as_built(case, toolchain, keep=keys)
     names = [node.name for node in all_nodes(case.graph.nodes) if node_key(node) in keys]
     if not all(names) or any("," in name for name in names):
         return None
     precisions = tuple({**dict(settings.layer_precisions), **dict.fromkeys(names, "fp32")}.items())
     return case.with_settings(replace(settings, layer_precisions=precisions, precision_constraints="obey"))
-
-
-def _is_strongly_typed(case: Candidate, toolchain: Toolchain) -> bool:
-    return toolchain.strongly_typed or case.settings.strongly_typed
 
 
 def _half_nodes(graph: Graph) -> list[str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import hashlib
 import json
 import os
 import re
@@ -26,7 +24,7 @@ from trtbisect.builders.process import find_program
 from trtbisect.diagnose.machine import MachineCheck
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.failure.identity import cause_key
-from trtbisect.files import write_file
+from trtbisect.files import file_digest, write_file, writing_to
 from trtbisect.graph.index import Graph
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.protos import all_names
@@ -166,7 +164,7 @@ def _try_release(
 @contextmanager
 def _work_folder(model: Path, output: Path | None, releases: list[Release]) -> Iterator[Path]:
     """With `output`, the releases are stored there afterwards."""
-    try:
+    with writing_to(output or tempfile.gettempdir()):
         if output is None:
             with tempfile.TemporaryDirectory(prefix="trtbisect-") as name:
                 yield Path(name)
@@ -178,22 +176,13 @@ def _work_folder(model: Path, output: Path | None, releases: list[Release]) -> I
         folder.private.mkdir(parents=True, exist_ok=True)
         (folder.private / "lock").touch()
         write_file(folder.private / "versions.json", json.dumps(_stored(model, releases), indent=2) + "\n")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG):
-            raise
-        place = output or tempfile.gettempdir()
-        raise InputError(f"cannot write to {place}: {error.strerror}; free it or use another -o") from error
 
 
 def _stored(model: Path, releases: list[Release]) -> dict[str, Any]:
-    digest = hashlib.sha256()
-    with model.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
     keys = ("product", "version", "status", "cause")
     return {
         "schema_version": SCHEMA_VERSION,
-        "model_sha256": digest.hexdigest(),
+        "model_sha256": file_digest(model),
         # An interpreter without TensorRT is no release, and its error holds local paths.
         "releases": [{key: getattr(release, key) for key in keys} for release in releases if release.product],
     }

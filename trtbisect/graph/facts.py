@@ -35,7 +35,7 @@ class Fact(NamedTuple):
     """UNDEFINED for a sequence, an optional or a map."""
     points: tuple[Point, ...]
     guessed: bool = False
-    """The type or a size could not be worked out. A wrong guess only costs a build that fails differently."""
+    """The type or a size could not be worked out. A wrong guess can make a cut invalid."""
 
     @property
     def dims(self) -> tuple[int | None, ...]:

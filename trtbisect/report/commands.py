@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trtbisect.builders.base import Toolchain
-from trtbisect.builders.releases import spell_flags
+from trtbisect.builders.releases import spell_flags, unwritable_name
 from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PREVIEWS
 from trtbisect.errors import InputError
 from trtbisect.failure.model import Failure
@@ -75,7 +75,7 @@ def _on_other_inputs(step: Step) -> Step:
 def trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:
     program = "tensorrt_rtx" if toolchain.product == "TensorRT-RTX" else "trtexec"
     tool = "trtexec" if program == "trtexec" else "trtexec, which TensorRT-RTX calls tensorrt_rtx"
-    if any("," in name or "'" in name for name in _names(settings)):
+    if unwritable_name(settings):
         return Step(tool, "", "Its flags cannot hold a name that has a comma or an apostrophe.")
     return Step(tool, shell([program, f"--onnx={model}", *spell_flags(settings, toolchain.version)]))
 
@@ -88,12 +88,8 @@ def workaround_command(toolchain: Toolchain, flags: Iterable[str], model: str) -
     return command or shell(["trtexec", f"--onnx={model}", *flags])
 
 
-def _names(settings: Settings) -> list[str]:
-    return [*(shape.name for shape in settings.shapes), *(layer for layer, _ in settings.layer_precisions)]
-
-
 def _polygraphy_step(toolchain: Toolchain, settings: Settings, failure: Failure, model: str) -> Step:
-    if any(name.startswith("-") for name in _names(settings)):
+    if any(name.startswith("-") for name in settings.model_names()):
         return Step("Polygraphy", "", "It would take a name that starts with a dash for a flag.")
     variables = ["POLYGRAPHY_USE_TENSORRT_RTX=1"] * (toolchain.product == "TensorRT-RTX")
     variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)

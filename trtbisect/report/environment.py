@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import platform
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from trtbisect.builders.base import Toolchain
 from trtbisect.errors import InputError
+from trtbisect.files import file_digest
 from trtbisect.settings import Settings
 from trtbisect.version import VERSION
 
@@ -71,7 +71,7 @@ def stored_releases(stored: Path, model: Path) -> list[Release]:
         document = json.loads(stored.read_bytes())
         if document["schema_version"] > _VERSIONS_SCHEMA:
             raise InputError(f"{stored} comes from a newer trtbisect, so the report leaves its releases out.")
-        if document["model_sha256"] != _sha256(model):
+        if document["model_sha256"] != file_digest(model):
             return []
         return [
             Release(
@@ -81,11 +81,3 @@ def stored_releases(stored: Path, model: Path) -> list[Release]:
         ]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{stored} is damaged, so the report leaves it out. Run `trtbisect versions` again.") from None
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -68,7 +68,7 @@ class Shared:
 def share_real(findings: Findings, folder: Folder) -> Shared:
     """The repros keep their names and weights, and lose what tells about the machine."""
     assert findings.original
-    files = {path: os.path.basename(path) for path in _side_files(findings.settings)}
+    files = {path: os.path.basename(path) for path in findings.settings.side_files()}
     repros = dict(_repros(findings))
     names = {name for repro in repros.values() for name in all_names(repro.case.graph.model.graph)}
     scrub = _scrubber(findings, folder, names | all_names(findings.original.graph.model.graph), files, every_path=False)
@@ -89,7 +89,7 @@ def share_anonymous(findings: Findings, folder: Folder, lab: Lab) -> Shared:
     proven = {
         place: anonymize_repro(repro, taken, lab, stage / place / "repro.onnx") for place, repro in repros.items()
     }
-    files = {path: f"library{number}.so" for number, path in enumerate(_side_files(findings.settings), 1)}
+    files = {path: f"library{number}.so" for number, path in enumerate(findings.settings.side_files(), 1)}
     if findings.settings.calibration:
         files[findings.settings.calibration] = "calibration.cache"
     _put_in_place(proven, files, stage, folder)
@@ -131,10 +131,6 @@ def _repros(findings: Findings) -> Iterator[tuple[str, Repro]]:
     assert findings.repro
     yield "", findings.repro
     yield from ((fault_folder(number), other) for number, other in enumerate(findings.other_faults, 2))
-
-
-def _side_files(settings: Settings) -> list[str]:
-    return [*settings.static_plugins, *settings.dynamic_plugins, *filter(None, [settings.calibration])]
 
 
 def _scrubber(

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.files import chunks
 from trtbisect.sweep.cells import BuilderSpec, Key, Result, Task
-from trtbisect.sweep.content import chunks
 from trtbisect.sweep.history import Reduction
 from trtbisect.sweep.triage import Job
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from trtbisect.errors import InputError
+from trtbisect.files import file_digest
 from trtbisect.graph.loader import read_model
 from trtbisect.graph.protos import all_tensors
 from trtbisect.graph.weights import check_external_data, is_external
 from trtbisect.sweep.cells import ModelFiles
-
-CHUNK_BYTES = 16 << 20
 
 
 def inspect_model(path: Path, name: str) -> ModelFiles:
@@ -33,21 +31,3 @@ def inspect_model(path: Path, name: str) -> ModelFiles:
     digests = {file: digest for file in names if (digest := file_digest(path.parent / file))}
     size = sum((path.parent / file).stat().st_size for file in digests)
     return ModelFiles(hashlib.sha256("".join(digests.values()).encode()).hexdigest()[:16], size, (*digests,), problem)
-
-
-def file_digest(path: Path) -> str | None:
-    """None for what cannot be read."""
-    if not os.path.isfile(path):
-        return None
-    digest = hashlib.sha256()
-    try:
-        for chunk in chunks(path):
-            digest.update(chunk)
-    except OSError:
-        return None
-    return digest.hexdigest()
-
-
-def chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(CHUNK_BYTES), b"")

@@ -13,8 +13,8 @@ from pathlib import Path
 from distributed import get_worker
 
 from trtbisect.errors import EnvironmentFault
+from trtbisect.files import chunks
 from trtbisect.sweep.cells import BuilderSpec, Result, Task
-from trtbisect.sweep.content import chunks
 from trtbisect.sweep.history import Reduction
 from trtbisect.sweep.station import Station
 from trtbisect.sweep.triage import Job, reduce_group

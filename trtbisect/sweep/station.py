@@ -22,6 +22,7 @@ from trtbisect.diagnose.canary import CANARY_SECONDS, canary_models
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.failure.identity import cause_key
 from trtbisect.failure.model import Failure
+from trtbisect.files import file_digest
 from trtbisect.graph.loader import load_graph, read_model
 from trtbisect.graph.profile import complete_shapes
 from trtbisect.graph.protos import all_names
@@ -31,7 +32,6 @@ from trtbisect.strategies.baseline import with_plugin_types
 from trtbisect.strategies.precision import as_built
 from trtbisect.sweep.cells import BuilderSpec, Result, Task
 from trtbisect.sweep.changes import NEEDS_CONFIRMING, compare, settle
-from trtbisect.sweep.content import file_digest
 
 _MEMORY_KINDS = ("gpu-memory", "host-memory")
 _MACHINE_KINDS = (*_MEMORY_KINDS, "cuda-fault", "crash", "timeout", "unknown")

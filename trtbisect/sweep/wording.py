@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from trtbisect.report.words import counted
 from trtbisect.sweep.document import Json
 
 _LABELS = {"gpu": "GPU", "seconds": "build time", "engine_bytes": "engine size"}
 _RANKS = ("regressed", "changed", "flaky", "fixed")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def headline(document: Json) -> str:

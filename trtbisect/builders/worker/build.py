@@ -13,8 +13,8 @@ import sys
 from .configure import (
     COMPATIBILITY_LEVELS,
     add_profile,
-    always_strongly_typed,
     configure_builder,
+    is_strongly_typed,
     member,
     members,
     set_int8_ranges,
@@ -174,7 +174,7 @@ class Session:
             raise SetupError(f"The plugin {path} does not load through the registry. Try --staticPlugins.")
 
     def create_network(self, settings: dict[str, Any]) -> Any:
-        names = ["STRONGLY_TYPED"] if settings.get("strongly_typed") or always_strongly_typed(self.trt) else []
+        names = ["STRONGLY_TYPED"] if is_strongly_typed(self.trt, settings) else []
         if "STRONGLY_TYPED" not in members(self.trt, "NetworkDefinitionCreationFlag"):
             names.append("EXPLICIT_BATCH")
         flags = [1 << int(member(self.trt, "NetworkDefinitionCreationFlag", name)) for name in names]

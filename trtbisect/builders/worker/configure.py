@@ -45,6 +45,10 @@ def always_strongly_typed(trt: Any) -> bool:
     return trt.__name__ == "tensorrt_rtx" or "FP16" not in members(trt, "BuilderFlag")
 
 
+def is_strongly_typed(trt: Any, settings: dict[str, Any]) -> bool:
+    return always_strongly_typed(trt) or bool(settings.get("strongly_typed"))
+
+
 def preview_features(trt: Any) -> dict[str, Any]:
     """This release's preview features by their trtexec names."""
     return {
@@ -57,7 +61,7 @@ def builder_flags(trt: Any, settings: dict[str, Any]) -> list[str]:
     best, dla, fallback = settings.get("best"), "dla_core" in settings, settings.get("gpu_fallback")
     int8 = settings.get("int8") or best
     constraints = settings.get("precision_constraints")
-    weakly_typed = not (always_strongly_typed(trt) or settings.get("strongly_typed"))
+    weakly_typed = not is_strongly_typed(trt, settings)
     wanted = {
         "FP16": settings.get("fp16") or best or (dla and weakly_typed and not int8),
         "BF16": settings.get("bf16") or (best and "BF16" in members(trt, "BuilderFlag")),
@@ -159,7 +163,7 @@ def data_type(trt: Any, name: str) -> Any:
 
 
 def set_io_formats(trt: Any, network: Any, settings: dict[str, Any]) -> None:
-    weakly_typed = not (always_strongly_typed(trt) or settings.get("strongly_typed"))
+    weakly_typed = not is_strongly_typed(trt, settings)
     for side, tensors in (("input", network_inputs(network)), ("output", network_outputs(network))):
         specs = list(settings.get(f"{side}_formats", ()))
         if len(specs) not in (0, 1, len(tensors)):
@@ -191,7 +195,7 @@ def set_layer_precisions(trt: Any, network: Any, settings: dict[str, Any]) -> No
 
 def set_int8_ranges(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> Any:
     """Returns the calibrator, if there is one, which must outlive the build."""
-    if always_strongly_typed(trt) or settings.get("strongly_typed"):
+    if is_strongly_typed(trt, settings):
         return None
     int8 = "INT8" in builder_flags(trt, settings)
     formats = [*settings.get("input_formats", ()), *settings.get("output_formats", ())]

@@ -116,9 +116,10 @@ def installed_beside(path: str, pattern: str) -> list[str]:
 
 
 def library_version(nvinfer: Any) -> str | None:
-    if not hasattr(nvinfer, "getInferLibVersion"):
-        return None
-    number = nvinfer.getInferLibVersion()
+    return dotted_version(nvinfer.getInferLibVersion()) if hasattr(nvinfer, "getInferLibVersion") else None
+
+
+def dotted_version(number: int) -> str:
     major_unit = 1000 if number < 10000 else 10000
     return f"{number // major_unit}.{number % major_unit // 100}.{number % 100}"
 

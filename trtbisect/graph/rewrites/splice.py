@@ -20,7 +20,6 @@ class Splice:
         self.graph = graph
         self.nodes: list[NodeProto] = []
         self.weights: list[TensorProto] = []
-        self.opset = max((entry.version for entry in graph.model.opset_import if not entry.domain), default=1)
         self._taken = all_names(graph.model.graph)
 
     def name(self, hint: str) -> str:

@@ -111,6 +111,8 @@ def test_a_flag_that_only_the_machine_needs_is_not_blamed(tmp_path):
     flags = ["--refit", "--tacticSources=-CUDNN"]
     report = reduce_with(FakeBuilder(fails), haystack([], 1), tmp_path, flags, workarounds=True).report
     assert (sorted(report["repro"]["flags"]), report["needs"][0]) == (flags, "It needs --refit.")
+    (row,) = (row for row in report["matrix"] if row["setting"] == "tactic source CUDNN")
+    assert (row["effect"], "libcudnn" in row["detail"]) == ("not applicable", False), "--anonymize shares this detail"
 
 
 def test_the_summary_spells_a_workaround_for_the_release(tmp_path, capsys):

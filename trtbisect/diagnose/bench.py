@@ -62,7 +62,8 @@ class Bench:
         if trial.failure is None:
             return Reading("unknown", "the build gave no verdict")
         if trial.failure.kind == "environment":
-            return Reading("not applicable", f"This machine cannot build that: {trial.failure.cause}")
+            # Without the cause, which can name the model's operators: an anonymous bundle keeps this detail.
+            return Reading("not applicable", "This machine cannot build that. `trtbisect doctor` says why.")
         if not trial.outcome.matched and not is_same(trial.failure, self.failure, self.names, case):
             return Reading("fails differently", trial.failure.cause)
         return Reading("fails", f"not done after {limit:g} s" if trial.outcome.timed_out else "")

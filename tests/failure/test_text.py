@@ -35,7 +35,9 @@ def test_a_stray_byte_spoils_only_itself(tmp_path):
     assert read_text(path) == "层 \ufffd end"
 
 
-@pytest.mark.parametrize("content", [dilated_deconv().SerializeToString(), gzip.compress(CLEAN.encode()), bytes(99)])
+@pytest.mark.parametrize(
+    "content", [dilated_deconv().SerializeToString(), gzip.compress(CLEAN.encode(), mtime=0), bytes(99)]
+)
 def test_a_binary_file_is_refused(tmp_path, content):
     path = tmp_path / "file"
     path.write_bytes(content)

@@ -1,6 +1,7 @@
 """Each kind of failure, injected, ends at its minimum."""
 
 import random
+import threading
 
 import onnx
 import pytest
@@ -159,6 +160,30 @@ def test_weights_shrink_as_far_as_the_failure_allows_and_stay_runnable(tmp_path)
     repro = repro_of(reduce_with(builder, proto, tmp_path))
     assert [list(w.dims) for w in repro.graph.initializer] == [[8, 1, 1, 1]]
     assert list(repro.graph.node[0].input) == ["x", "w"]
+
+
+def test_a_size_built_ahead_is_cancelled_once_the_bisection_has_passed_it(tmp_path):
+    started, cancels, wanted_at_confirmation = threading.Event(), [], []
+
+    class SlowAtMiddleSizes(FakeBuilder):
+        def build(self, request, cancel=None):
+            graph = onnx.load(request.model).graph
+            size = 0 if graph.name == "canary" else graph.input[0].type.tensor_type.shape.dim[0].dim_value
+            if request.fresh:
+                wanted_at_confirmation.append(sum(not event.is_set() for event in cancels))
+            elif 1 < size < 64:
+                cancels.append(cancel)
+                started.set()
+                cancel.wait()
+                return Outcome(False, "build", "", 0, cancelled=True)
+            elif size == 1:
+                started.wait(60)
+            return super().build(request, cancel)
+
+    builder = SlowAtMiddleSizes(lambda candidate, _: "Sqrt" in ops(candidate))
+    repro = repro_of(reduce_with(builder, chain("Sqrt", shape=[64]), tmp_path, jobs=4))
+    assert repro.graph.input[0] == value("t0", "FLOAT", [1])
+    assert cancels and set(wanted_at_confirmation) == {0}
 
 
 def test_only_the_settings_that_matter_are_kept(tmp_path):

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 from trtbisect.bisect.candidate import Candidate
@@ -130,10 +131,7 @@ class Reduction:
                 elif not queue:
                     return None
         finally:
-            # A speculative search leaves its builds to the real one.
-            if not (self._until and self._until.done()):
-                for entry in queue:
-                    entry.pending.cancel.set()
+            self._abandon(queue)
 
     def attempt(self, proposal: Proposal, *, must_run: bool = False) -> bool:
         return self.first([proposal], must_run=must_run) is not None
@@ -141,20 +139,31 @@ class Reduction:
     def lowest(self, options: Sequence[Option], propose: Callable[[Option], Proposal]) -> None:
         """Bisects for the earliest option that still fails. The very first often does, so it is tried before all."""
         low, high, middle = 0, len(options), 0
-        while low < high:
-            # Spare jobs take the next step either way; first the one after a pass, which is the longer wait.
-            for ahead in ((middle + 1 + high) // 2, (low + middle) // 2)[: self._slots - 1]:
-                if ahead != middle and ahead < high:
-                    next(self._entries([propose(options[ahead])]), None)
-            if self.attempt(propose(options[middle]), must_run=True):
-                high = middle
-            else:
-                low = middle + 1
-            middle = (low + high) // 2
+        early: dict[int, _Entry] = {}
+        try:
+            while low < high:
+                # Spare jobs take the next step either way; first the one after a pass, which is the longer wait.
+                for ahead in ((middle + 1 + high) // 2, (low + middle) // 2)[: self._slots - 1]:
+                    if ahead != middle and ahead < high:
+                        early.update((ahead, entry) for entry in islice(self._entries([propose(options[ahead])]), 1))
+                if self.attempt(propose(options[middle]), must_run=True):
+                    high = middle
+                else:
+                    low = middle + 1
+                self._abandon([early.pop(index) for index in list(early) if not low <= index < high])
+                middle = (low + high) // 2
+        finally:
+            self._abandon(early.values())
 
     def wait_for_any(self, futures: list[Future[Trial]]) -> None:
         self.lab.wait_for_any([*futures, *filter(None, [self._until])])
         self._check_until()
+
+    def _abandon(self, entries: Iterable[_Entry]) -> None:
+        """A speculative search that was superseded leaves its builds to the real one."""
+        if not (self._until and self._until.done()):
+            for entry in entries:
+                entry.pending.cancel.set()
 
     def _check_until(self) -> None:
         if self._until and self._until.done():

@@ -267,9 +267,9 @@ def test_npz_files_keep_any_name_and_numpy_reads_them(tmp_path):
 
 def test_values_are_converted_to_an_engines_types():
     floats = Tensor("FLOAT", (3,), np.array([1.5, -7e4, 65519], np.float32).tobytes())
-    assert floats.converted("HALF").values() == (1.5, -np.inf, 65504)
-    assert floats.converted("BF16").converted("FLOAT").values() == pytest.approx(floats.values(), rel=2**-7)
-    assert Tensor("INT64", (2,), np.array([-3, 2**62]).tobytes()).converted("INT32").values() == (-3, 2**31 - 1)
+    assert tuple(floats.converted("HALF").values()) == (1.5, -np.inf, 65504)
+    assert list(floats.converted("BF16").converted("FLOAT").values()) == pytest.approx(list(floats.values()), rel=2**-7)
+    assert tuple(Tensor("INT64", (2,), np.array([-3, 2**62]).tobytes()).converted("INT32").values()) == (-3, 2**31 - 1)
 
 
 @pytest.fixture
@@ -281,7 +281,7 @@ def run_engine(monkeypatch, tmp_path):
         session = session_with(api and api(ports, compute, cuda))
         outputs = execute.run_engine(session, b"", settings or {}, read_tensors(str(tmp_path / "inputs.npz")))
         assert not cuda.live
-        return session.stages[-1], outputs and {name: (t.shape, t.values()) for name, t in outputs.items()}
+        return session.stages[-1], outputs and {name: (t.shape, tuple(t.values())) for name, t in outputs.items()}
 
     return start
 

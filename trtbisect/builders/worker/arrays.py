@@ -7,6 +7,10 @@ import math
 import struct
 import zipfile
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
 # NumPy's name and struct's for each of TensorRT's types. Files hold bf16 as fp32.
 ELEMENTS = {
     "FLOAT": ("<f4", "f"),
@@ -35,8 +39,9 @@ class Tensor:
     def __init__(self, dtype: str, shape: tuple[int, ...], data: bytes) -> None:
         self.dtype, self.shape, self.data = dtype, shape, data
 
-    def values(self) -> tuple[float, ...]:
-        return struct.unpack(f"<{math.prod(self.shape)}{ELEMENTS[self.dtype][1]}", self.data)
+    def values(self) -> Iterator[float]:
+        """One at a time: held as Python numbers, they would take eight times the tensor's memory."""
+        return (value for (value,) in struct.iter_unpack("<" + ELEMENTS[self.dtype][1], self.data))
 
     def converted(self, dtype: str) -> Tensor:
         """An engine's types can differ from the model's: 8.x has no int64, and I/O formats choose others."""

@@ -3,54 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
 
 from trtbisect.builders import machine
 from trtbisect.builders.base import Gpu
-from trtbisect.builders.process import CANCEL_CHECK_SECONDS, Child, Heard, last_line
+from trtbisect.builders.link import START_TIMEOUT, Message, Plugins, Worker, start_fault
+from trtbisect.builders.process import CANCEL_CHECK_SECONDS
 from trtbisect.errors import EnvironmentFault
 
-_START_SCRIPT = Path(__file__).with_name("worker") / "start.py"
-_START_TIMEOUT = 300
 _START_ATTEMPTS = 3
 _START_INTERVAL = 0.8
 """On a GPU, workers that start together are all ready late; in a row, the first is on time and the last no later."""
-
-Message = dict[str, Any]
-Plugins = tuple[tuple[str, ...], tuple[str, ...]]
-
-
-class Worker:
-    def __init__(self, python: str, device: int, describe: bool) -> None:
-        token = f"trtbisect-reply-{os.urandom(8).hex()}:"
-        argv = [python, str(_START_SCRIPT), token, str(device or "any"), *(["describe"] if describe else [])]
-        self.child = Child(argv, token.encode())
-        self.device = device
-        self.state: Literal["starting", "idle", "busy"] = "starting"
-        self.untouched = True
-        self.plugins: Plugins | None = None
-        """Loaded for good, if any."""
-        self.resident_mib_at_start = 0
-
-    def ask(
-        self, request: Message | None, timeout: float | None, cancel: threading.Event | None = None, grace: float = 0
-    ) -> tuple[Heard, Message]:
-        """The reply is empty if there was none or it was garbled."""
-        if request:
-            self.child.send(json.dumps(request).encode())
-        heard = self.child.listen(timeout, cancel, grace)
-        try:
-            reply = json.loads(heard.reply)
-        except ValueError:
-            reply = None
-        return heard, reply if isinstance(reply, dict) and "resident_mib" in reply else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,7 +216,7 @@ class Pool:
 
     def _bring_up(self, worker: Worker, describe: bool) -> None:
         started = time.monotonic()
-        heard, reply = worker.ask(None, _START_TIMEOUT)
+        heard, reply = worker.ask(None, START_TIMEOUT)
         if "gpus" in reply:
             with self._changed:
                 self._gpus = tuple(Gpu(**gpu) for gpu in reply["gpus"])
@@ -258,7 +224,7 @@ class Pool:
                 self._room = machine.worker_room(usable_gpus, machine.available_mib())
                 self._changed.notify_all()
                 self._top_up()
-            heard, reply = worker.ask(None, _START_TIMEOUT)
+            heard, reply = worker.ask(None, START_TIMEOUT)
         usable = "facts" in reply
         with self._changed:
             if usable:
@@ -270,12 +236,12 @@ class Pool:
                 self._failed_starts += 1
                 self._spares_that_did_not_fit += 1
                 if describe or self._facts:
-                    self._fault = _start_fault(self._python, heard, reply)
+                    self._fault = start_fault(self._python, heard, reply)
             warm_up = usable and not describe and self._should_warm_up(worker)
             worker.untouched = not warm_up
             self._changed.notify_all()
         if warm_up:
-            _, reply = worker.ask({"goal": "warm up", "model": "", "settings": {}, "verbose": False}, _START_TIMEOUT)
+            _, reply = worker.ask({"goal": "warm up", "model": "", "settings": {}, "verbose": False}, START_TIMEOUT)
             usable = self._warm_up = bool(reply.get("passed"))
         with self._changed:
             self.start_seconds = max(time.monotonic() - started, self.start_seconds / 2)
@@ -290,14 +256,3 @@ class Pool:
         others = [other for other in self._workers if other is not worker]
         kept_fresh = any(other.untouched for other in others)
         return bool(self._gpus) and self._warm_up and kept_fresh and not self._waiting
-
-
-def _start_fault(python: str, heard: Heard, reply: Message) -> str:
-    last = f" Its last output: {last_line(heard.log)}" if heard.log.strip() else ""
-    if "fault" in reply:
-        return " ".join(reply["fault"].split()) + last
-    if heard.ending == "timed out":
-        how = f"did not start TensorRT within {_START_TIMEOUT} s"
-    else:
-        how = f"ended with {heard.signal or f'exit status {heard.exit_code}'} before TensorRT had started"
-    return f"{python} {how}. Point --python at an interpreter (3.8 or later) that can import TensorRT.{last}"

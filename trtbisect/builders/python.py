@@ -13,7 +13,8 @@ from typing import Any
 from trtbisect.builders import machine
 from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Gpu, Outcome, ParsedTensor, Request, Toolchain
-from trtbisect.builders.pool import Message, Pool
+from trtbisect.builders.link import Message
+from trtbisect.builders.pool import Pool
 from trtbisect.builders.process import Heard, find_program
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import Settings

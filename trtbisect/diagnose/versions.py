@@ -29,6 +29,7 @@ from trtbisect.graph.index import Graph
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.protos import all_names
 from trtbisect.graph.weights import WeightStore
+from trtbisect.report.environment import VERSIONS_SCHEMA
 from trtbisect.report.folder import claimed
 from trtbisect.settings import Settings
 from trtbisect.strategies.baseline import with_plugin_types
@@ -181,7 +182,7 @@ def _work_folder(model: Path, output: Path | None, releases: list[Release]) -> I
 def _stored(model: Path, releases: list[Release]) -> dict[str, Any]:
     keys = ("product", "version", "status", "cause")
     return {
-        "schema_version": SCHEMA_VERSION,
+        "schema_version": VERSIONS_SCHEMA,
         "model_sha256": file_digest(model),
         # An interpreter without TensorRT is no release, and its error holds local paths.
         "releases": [{key: getattr(release, key) for key in keys} for release in releases if release.product],

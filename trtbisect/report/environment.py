@@ -16,7 +16,7 @@ from trtbisect.settings import Settings
 from trtbisect.version import VERSION
 
 UNKNOWN = "unknown"
-_VERSIONS_SCHEMA = 1
+VERSIONS_SCHEMA = 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def stored_releases(stored: Path, model: Path) -> list[Release]:
         return []
     try:
         document = json.loads(stored.read_bytes())
-        if document["schema_version"] > _VERSIONS_SCHEMA:
+        if document["schema_version"] > VERSIONS_SCHEMA:
             raise InputError(f"{stored} comes from a newer trtbisect, so the report leaves its releases out.")
         if document["model_sha256"] != file_digest(model):
             return []

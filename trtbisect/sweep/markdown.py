@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
+from trtbisect.report.markdown import code
 from trtbisect.sweep import wording
 from trtbisect.sweep.document import Json
 from trtbisect.text import visible
@@ -53,6 +53,4 @@ def _entry(text: str) -> str:
 def _code(text: str) -> str:
     """Only a code span keeps a name from becoming a link, an image or a mention."""
     text = " ".join(visible(text).split())
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    padding = " " * (len(fence) > 1)
-    return text and f"{fence}{padding}{text}{padding}{fence}"
+    return text and code(text)

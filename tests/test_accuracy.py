@@ -3,14 +3,17 @@
 import ast
 import json
 import runpy
+import shlex
 import subprocess
+import sys
+import zipfile
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import onnx
 import pytest
-from polygraphy.json import save_json
+from polygraphy.json import load_json, save_json
 
 from models.haystack import haystack
 from models.kernels import KERNELS, fp16_overflow
@@ -120,6 +123,21 @@ def test_the_repro_script_needs_only_tensorrt_and_a_gpu(reduce, planted, rtx):
     )
     assert (without_gpu.returncode, without_gpu.stderr.count("Traceback")) == (1, 0)
     assert "needs a GPU" in without_gpu.stdout and "compare=True" in source
+
+
+def test_the_polygraphy_command_has_the_repros_inputs_and_tolerances(reduce, planted, tmp_path):
+    folder = reduce(planted(), "--fp16", accuracy=True, atol=0.05, rtol=0.02).directory
+    with zipfile.ZipFile(folder / "bundle.zip") as bundle:
+        bundle.extractall(unzipped := tmp_path / "unzipped")
+    issue = (unzipped / "issue.md").read_text()
+    (command,) = [shlex.split(line) for line in issue.splitlines() if line.startswith("polygraphy ")]
+    assert "--atol 0.05 --rtol 0.02" in shlex.join(command) and "random inputs" not in issue
+    # Without its TensorRT half, which needs a GPU.
+    arguments = [word for word in command[1:] if word != "--trt"]
+    polygraphy = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
+    subprocess.run([*polygraphy, *arguments, "--save-inputs", "fed.json"], cwd=unzipped, check=True)
+    (fed,), saved = load_json(str(unzipped / "fed.json")), load_npz(unzipped / "inputs.npz")
+    assert {name: fed[name].tolist() for name in fed} == {name: saved[name].tolist() for name in saved}
 
 
 def test_the_repro_script_shows_the_mismatch(reduce, planted, capsys):

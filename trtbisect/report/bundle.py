@@ -53,8 +53,8 @@ def write_bundle(
         runs = thread.submit(runs_in_onnxruntime, repro.case.graph, runtime, meter.seconds_left())
         try:
             nearest = nearest_that_builds(repro, shared.diagnosis.matrix, lab, rows_built=not anonymize)
-            contents = _contents(findings, shared, folder, meter)
             _save_repros(findings, shared, root, lab)
+            contents = _contents(findings, shared, folder, meter)
             if nearest:
                 contents.add_nearest(nearest)
                 _save_nearest(nearest, contents.nearest, shared, root / NEAREST_FOLDER, lab)
@@ -80,7 +80,7 @@ def _contents(findings: Findings, shared: Shared, folder: Folder, meter: Meter) 
     except InputError as problem:
         releases = []
         findings.notes.append(str(problem))
-    return Contents(findings, shared, releases, meter)
+    return Contents(findings, shared, releases, meter, folder.root)
 
 
 def _save_repros(findings: Findings, shared: Shared, root: Path, lab: Lab) -> None:

@@ -14,6 +14,7 @@ from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PRE
 from trtbisect.errors import InputError
 from trtbisect.failure.model import Failure
 from trtbisect.flags import parse_flags
+from trtbisect.report.repro_files import SavedValues
 from trtbisect.settings import Settings
 
 _DATA_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -43,16 +44,23 @@ def _quoted(word: str) -> str:
     )
 
 
-def steps(toolchain: Toolchain, settings: Settings, failure: Failure, folder: str, check: str | None) -> list[Step]:
+def steps(
+    toolchain: Toolchain,
+    settings: Settings,
+    failure: Failure,
+    folder: str,
+    check: str | None,
+    values: SavedValues | None = None,
+) -> list[Step]:
     """`folder` holds the repro, relative to the bundle. `check` is the user's own command, if it may be shown."""
     model = os.path.join(folder, "repro.onnx")
     found = [
         Step("Python", shell(["python", os.path.join(folder, "repro.py")]), "Needs TensorRT and nothing else."),
         trtexec_step(toolchain, settings, model),
-        _polygraphy_step(toolchain, settings, failure, model),
+        _polygraphy_step(toolchain, settings, failure, model, values),
     ]
     if failure.stage in ("run", "accuracy"):
-        found[1:] = map(_on_other_inputs, found[1:])
+        found[1:] = _on_other_inputs(found[1]), found[2] if values else _on_other_inputs(found[2])
     if failure.stage == "accuracy":
         found[1] = Step(found[1].tool, "", "It does not compare outputs.")
     if toolchain.product != "command":
@@ -88,13 +96,19 @@ def workaround_command(toolchain: Toolchain, flags: Iterable[str], model: str) -
     return command or shell(["trtexec", f"--onnx={model}", *flags])
 
 
-def _polygraphy_step(toolchain: Toolchain, settings: Settings, failure: Failure, model: str) -> Step:
+def _polygraphy_step(
+    toolchain: Toolchain, settings: Settings, failure: Failure, model: str, values: SavedValues | None
+) -> Step:
     if any(name.startswith("-") for name in settings.model_names()):
         return Step("Polygraphy", "", "It would take a name that starts with a dash for a flag.")
     variables = ["POLYGRAPHY_USE_TENSORRT_RTX=1"] * (toolchain.product == "TensorRT-RTX")
     variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)
     if failure.stage in ("load", "run", "accuracy"):
         action = ["run", model, "--trt", *["--onnxrt"] * (failure.stage == "accuracy")]
+        if values:
+            action += ["--data-loader-script", os.path.join(os.path.dirname(model), "repro.py")]
+            # Its own tolerances, 1e-5, fail every fp16 engine.
+            action += [word for name, limit in values.tolerance.items() for word in (f"--{name}", str(limit))]
     else:
         action = ["convert", model, "--convert-to", "trt", "-o", "repro.engine"]
     lacking = {

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from onnx import NodeProto
 
@@ -18,6 +19,7 @@ from trtbisect.report.drawing import Drawing, draw
 from trtbisect.report.environment import Release, environment
 from trtbisect.report.findings import Findings, Variation
 from trtbisect.report.nearest import Nearest
+from trtbisect.report.repro_files import saved_values
 from trtbisect.report.sharing import Shared, SharedFault
 from trtbisect.report.validity import Answer
 from trtbisect.strategies.blame import blame_in
@@ -40,7 +42,7 @@ _MOST_LISTED_NODES = 20
 class Fault:
     """One repro."""
 
-    def __init__(self, fault: SharedFault, shared: Shared, toolchain: Toolchain) -> None:
+    def __init__(self, fault: SharedFault, shared: Shared, toolchain: Toolchain, root: Path) -> None:
         self.folder, self.repro, self.places, self.kept = fault.folder, fault.repro, fault.places, fault.kept
         self.graph, self.failure = fault.repro.case.graph, fault.repro.failure
         self.settings = shared.settings(fault.repro.case.settings)
@@ -49,7 +51,8 @@ class Fault:
         self.flag_summary = " ".join(short)
         is_check = toolchain.product == "command"
         check = shared.scrub(toolchain.command[0]) if is_check and not shared.anonymous else None
-        self.steps = commands.steps(toolchain, self.settings, self.failure, fault.folder, check)
+        values = saved_values(root / fault.folder, self.failure.stage)
+        self.steps = commands.steps(toolchain, self.settings, self.failure, fault.folder, check, values)
         verb = _BY_KIND.get(self.failure.kind) or _BY_STAGE.get(self.failure.stage, "fails in")
         self.headline = f"{words.operators(self.graph)} {verb} {'TensorRT' if is_check else toolchain.name}"
         self.cause = words.clipped(self.failure.cause, _LONGEST_LINE)
@@ -92,12 +95,13 @@ class Cure:
 
 
 class Contents:
-    def __init__(self, findings: Findings, shared: Shared, releases: list[Release], meter: Meter) -> None:
+    def __init__(self, findings: Findings, shared: Shared, releases: list[Release], meter: Meter, root: Path) -> None:
+        """The repros are saved under `root` already."""
         assert findings.toolchain and findings.original
         self._toolchain, self._shared = findings.toolchain, shared
         toolchain, diagnosis, scrub = findings.toolchain, shared.diagnosis, shared.scrub
         self.anonymous, self.is_check = shared.anonymous, toolchain.product == "command"
-        self.faults = [Fault(fault, shared, toolchain) for fault in shared.faults]
+        self.faults = [Fault(fault, shared, toolchain, root) for fault in shared.faults]
         self.main = main = self.faults[0]
         self.title = f"{main.headline}: {_gist(main.failure.cause)}"
         self.passes = "passes" if main.failure.stage in ("load", "run", "accuracy") else "builds"

@@ -7,12 +7,13 @@ import math
 import os
 import zipfile
 
-from .arrays import Tensor, read_tensors
+from .arrays import ELEMENTS, Tensor, read_tensors
 from .build import Session, say
 from .execute import run_engine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
 
@@ -40,6 +41,14 @@ def replay(session: Session, plan: Any, settings: dict[str, Any], folder: str, c
     if matches:
         say("trtbisect: its outputs match")
     return matches
+
+
+def load_data() -> Iterator[dict[str, Any]]:
+    """For `polygraphy run --data-loader-script repro.py`. Polygraphy brings NumPy."""
+    import numpy
+
+    tensors = read_tensors(os.path.join(os.path.dirname(os.path.abspath(__file__)), "inputs.npz"))
+    yield {name: numpy.frombuffer(t.data, ELEMENTS[t.dtype][0]).reshape(t.shape).copy() for name, t in tensors.items()}
 
 
 def difference_of(actual: Tensor, expected: Tensor, atol: float, rtol: float) -> str | None:

@@ -33,6 +33,7 @@ from trtbisect.builders.worker import execute
 from trtbisect.builders.worker.arrays import Tensor, read_tensors
 from trtbisect.builders.worker.replay import difference_of
 from trtbisect.cli.app import run
+from trtbisect.cli.summary import print_summary
 from trtbisect.diagnose.reference import Reference
 from trtbisect.diagnose.tensors import load_npz, mismatches, save_npz
 from trtbisect.errors import InputError
@@ -106,6 +107,15 @@ def test_an_overflow_is_reduced_to_the_node_that_overflows(reduce, planted, stro
     assert report["repro"]["flags"] == ([] if strongly_typed else ["--fp16"])
     issue = (result.directory / "issue.md").read_text()
     assert "expected.npz" in issue and "--onnx=repro.onnx" not in issue, "trtexec cannot show a mismatch"
+
+
+def test_the_workaround_keeps_the_writer_and_the_reader_of_the_large_tensor_in_fp32(reduce, planted, capsys):
+    result = reduce(planted(), "--fp16", builder=OnnxRuntimeBuilder(True), accuracy=True, workarounds=True)
+    first = result.report["workarounds"][0]
+    assert first["description"].endswith("as it is: /blocks.1/MatMul_large, /blocks.1/MatMul_scaled.")
+    print_summary(result, None)
+    summary = " ".join(capsys.readouterr().out.split())
+    assert "The repro passes with precision: fp32" in summary and "Your full model passes with it" in summary
 
 
 def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):

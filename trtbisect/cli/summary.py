@@ -10,6 +10,7 @@ from typing import Any
 from trtbisect.api import Result
 from trtbisect.builders.base import Toolchain
 from trtbisect.cli.rows import Row, print_rows
+from trtbisect.failure.model import passing_verb
 from trtbisect.report.commands import workaround_command
 
 Json = dict[str, Any]
@@ -107,16 +108,18 @@ def _command(repro: Json, tensorrt: Json, folder: Path, check: str | None) -> st
 
 
 def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
+    passes = passing_verb(report["failure"]["stage"])
     if report["needs"]:
         yield "Needs", "\n".join(report["needs"])
     for limit in report["thresholds"]:
         subject = "your model" if limit["on"] == "model" else "the repro"
-        yield "Threshold", f"{limit['quantity']}: {subject} builds at {limit['builds_at']}, not at {limit['fails_at']}"
+        sizes = f"at {limit['builds_at']}, not at {limit['fails_at']}"
+        yield "Threshold", f"{limit['quantity']}: {subject} {passes} {sizes}"
     for workaround in report["workarounds"]:
         model = folder / workaround["model"] if workaround["model"] else report["model"]["path"]
         toolchain = Toolchain(report["tensorrt"]["product"], report["tensorrt"]["version"], ())
         command = workaround_command(toolchain, workaround["flags"], str(model))
-        yield "Workaround", f"{workaround['description']} Your full model builds with it:\n{command}"
+        yield "Workaround", f"{workaround['description']} Your full model {passes} with it:\n{command}"
     if report["matrix"] and not report["workarounds"]:
         tried = [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]
         yield "Workaround", "\n".join([f"None found among {len(report['matrix'])} variations of the settings.", *tried])

@@ -11,6 +11,7 @@ from trtbisect.bisect.candidate import Candidate
 from trtbisect.diagnose.bench import Bench
 from trtbisect.diagnose.changes import PRECISIONS, Change, precision_change, setting_changes
 from trtbisect.errors import InputError
+from trtbisect.failure.model import passing_verb
 from trtbisect.graph.precision import count_typed, lower, widen
 from trtbisect.graph.resize import dynamic_axes, pin, unpin
 from trtbisect.report.findings import Variation
@@ -33,7 +34,8 @@ def settings_matrix(bench: Bench, repro: Candidate) -> Matrix:
     if not any(change.keeps_target for change in curing) and (together := _combination(bench, repro, changes, rows)):
         rows += _built(bench, repro, [_planned(bench, repro, together)])
         curing.append(together)
-    return Matrix(rows, [change for change in curing if change.keeps_target], list(_needs(repro, rows)))
+    needs = list(_needs(repro, rows, passing_verb(bench.failure.stage)))
+    return Matrix(rows, [change for change in curing if change.keeps_target], needs)
 
 
 def _planned(bench: Bench, repro: Candidate, change: Change) -> Variation:
@@ -112,7 +114,7 @@ def _combination(bench: Bench, repro: Candidate, changes: list[Change], rows: li
     return combined(parts)
 
 
-def _needs(repro: Candidate, rows: list[Variation]) -> Iterator[str]:
+def _needs(repro: Candidate, rows: list[Variation], passes: str) -> Iterator[str]:
     """The search has already reset every flag that it could, so the failure or the machine needs those left."""
     untried = {row.setting for row in rows if row.effect == "not applicable"}
     sources = tuple(choice for choice in repro.settings.tactic_sources if f"tactic source {choice[0]}" not in untried)
@@ -127,6 +129,6 @@ def _needs(repro: Candidate, rows: list[Variation]) -> Iterator[str]:
         if row.effect == "builds":
             cures.setdefault(row.setting, []).append(row.value)
     for setting, values in cures.items():
-        yield f"The repro builds with {setting}: {' or '.join(values)}."
+        yield f"The repro {passes} with {setting}: {' or '.join(values)}."
     if not cures:
-        yield "No change of setting makes the repro build."
+        yield f"No change of setting makes the repro {'build' if passes == 'builds' else 'pass'}."

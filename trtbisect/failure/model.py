@@ -65,3 +65,8 @@ class Failure:
             "layer": self.layer,
             "first_fault_layer": self.first_fault_layer,
         }
+
+
+def passing_verb(stage: str) -> str:
+    """What a model without this failure does. One that fails after its build "builds" too."""
+    return "passes" if stage in ("load", "run", "accuracy") else "builds"

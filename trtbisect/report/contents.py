@@ -13,6 +13,7 @@ from onnx import NodeProto
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Toolchain
 from trtbisect.failure.layers import SOURCE_TAIL
+from trtbisect.failure.model import passing_verb
 from trtbisect.graph.protos import all_nodes
 from trtbisect.report import commands, figures, words
 from trtbisect.report.drawing import Drawing, draw
@@ -104,7 +105,7 @@ class Contents:
         self.faults = [Fault(fault, shared, toolchain, root) for fault in shared.faults]
         self.main = main = self.faults[0]
         self.title = f"{main.headline}: {_gist(main.failure.cause)}"
-        self.passes = "passes" if main.failure.stage in ("load", "run", "accuracy") else "builds"
+        self.passes = passing_verb(main.failure.stage)
         self.model = "model.onnx" if shared.anonymous else scrub(findings.model.name)
         self.original_nodes = findings.original.graph.node_count
         self.original_positions = len(findings.original.graph.nodes)

@@ -1,6 +1,7 @@
 """Stand-ins for what needs a GPU. They execute in onnxruntime, so they say nothing about TensorRT's own results."""
 
 import ctypes
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -70,6 +71,20 @@ class OnnxRuntimeBuilder(Builder):
             save_npz(request.outputs, run_in_fp16(model, inputs, request.settings.fp16))
         noise = "[TRT] [E] Error Code: 9: Skipping tactic 0x1 due to exception Cask convolution execution\n"
         return Outcome(True, "run", noise, 0.1)
+
+
+class ChoosingBuilder(OnnxRuntimeBuilder):
+    """Weakly typed. As TensorRT 8.5 does on an H100, it finds fp32 faster than converting for one MatMul of a part."""
+
+    def build(self, request, cancel=None):
+        if request.goal == "run" and request.settings.fp16:
+            graph, pinned = onnx.load(request.model).graph, dict(request.settings.layer_precisions)
+            heavy = [node for node in graph.node if node.name.endswith(("MatMul_large", "MatMul_scaled"))]
+            free = [node for node in heavy if node.name not in pinned]
+            is_exported = any(output.name.endswith("large") for output in graph.output)
+            if is_exported or len(free) < (2 if len(graph.node) < 20 else 1):
+                request = replace(request, settings=replace(request.settings, fp16=False))
+        return super().build(request, cancel)
 
 
 class HostCuda:

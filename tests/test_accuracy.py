@@ -20,6 +20,7 @@ from models.kernels import KERNELS, fp16_overflow
 from models.parts import const, model, node, value
 from tests.standin_runtime import (
     BindingsEngine,
+    ChoosingBuilder,
     HostCuda,
     NamedEngine,
     OnnxRuntimeBuilder,
@@ -116,6 +117,18 @@ def test_the_workaround_keeps_the_writer_and_the_reader_of_the_large_tensor_in_f
     print_summary(result, None)
     summary = " ".join(capsys.readouterr().out.split())
     assert "The repro passes with precision: fp32" in summary and "Your full model passes with it" in summary
+
+
+def test_a_cut_that_begins_after_the_overflow_does_not_keep_the_repro_from_being_minimal(reduce, planted):
+    result = reduce(planted(), "--fp16", builder=ChoosingBuilder(), accuracy=True)
+    assert (ops(result), result.report["repro"]["minimal"]) == (["MatMul", "MatMul"], True)
+
+
+def test_a_pass_that_tensorrt_chose_by_timing_is_not_relied_on(reduce, planted):
+    result = reduce(planted(), "--fp16", builder=ChoosingBuilder(), accuracy=True, workarounds=True)
+    in_fp32, unfused, _ = result.report["workarounds"]
+    assert "--layerPrecisions=/blocks.1/MatMul_large:fp32,/blocks.1/MatMul_scaled:fp32" in in_fp32["flags"]
+    assert unfused["description"].endswith("so check every new engine.")
 
 
 def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):

@@ -3,12 +3,14 @@
 import json
 import subprocess
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 
 from models.haystack import haystack
+from models.kernels import KERNELS, fp16_overflow
 from models.parts import const, model, node, value
 from trtbisect import api
 from trtbisect.builders.base import Request
@@ -75,13 +77,13 @@ def reduce(tmp_path, gpu_python, gpu_flags, monkeypatch):
         )
         return outcome
 
-    def start(proto, *flags, **options):
+    def start(proto, *flags, workarounds=False, **options):
         onnx.save(proto, tmp_path / "model.onnx")
         output, flags = tmp_path / "out", [*flags, *gpu_flags]
         result = api.reduce(
-            tmp_path / "model.onnx", flags, output=output, python=gpu_python, workarounds=False, **options
+            tmp_path / "model.onnx", flags, output=output, python=gpu_python, workarounds=workarounds, **options
         )
-        shown = ("status", "environment_fault", "failure", "repro", "notes", "stats")
+        shown = ("status", "environment_fault", "failure", "repro", "workarounds", "tried", "notes", "stats")
         print(json.dumps({key: result.report[key] for key in shown}))
         return result
 
@@ -117,3 +119,12 @@ def test_a_planted_fp16_overflow_is_isolated(reduce, gpu_python):
     script = subprocess.run([gpu_python, result.directory / "repro.py"], capture_output=True, text=True, timeout=90)
     print(script.stdout[-2000:], script.stderr[-2000:])
     assert (script.returncode, "[E] Accuracy mismatch: NaN or Inf" in script.stdout) == (1, True)
+
+
+def test_an_overflow_gets_its_nodes_kept_in_fp32(reduce, monkeypatch):
+    monkeypatch.setitem(KERNELS, "fp16_overflow", partial(fp16_overflow, size=2048))
+    report = reduce(haystack(["fp16_overflow"], blocks=10), "--fp16", accuracy=True, workarounds=True).report
+    assert report["repro"]["minimal"] and report["repro"]["nodes"] <= 3
+    workaround = report["workarounds"][0]
+    assert workaround["description"].startswith("Keep in fp32")
+    assert {"--fp16", "--precisionConstraints=obey"} <= set(workaround["flags"])

@@ -66,15 +66,19 @@ def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
     def builds(keys: list[str]) -> bool:
         return bool(keys) and bench.probe_one(apply(site.part, set(keys))).builds
 
-    keys = next(filter(builds, ([key for key in eligible if key in site.culprits], eligible[:_MOST_NODES])), [])
+    groups = ([key for key in eligible if key in site.culprits], eligible[:_MOST_NODES])
+    keys = next(filter(builds, groups), [])
     for key in list(keys):
         if builds(rest := [other for other in keys if other != key]):
             keys = rest
-    if keys:
-        yield Remedy("Keep in fp32, and the rest as it is: {nodes}.", apply, frozenset(keys))
+    # On the part alone TensorRT may choose fp32 for a node by itself, so the full model can need a larger group.
+    for group in (keys, *(group for group in groups if set(group) > set(keys))) if keys else ():
+        yield Remedy("Keep in fp32, and the rest as it is: {nodes}.", apply, frozenset(group))
 
 
-def fusion_breaks(site: Site, toolchain: Toolchain) -> Iterator[Remedy]:
+def fusion_breaks(bench: Bench, site: Site) -> Iterator[Remedy]:
+    toolchain, settings = bench.lab.toolchain, site.whole.settings
+
     def apply(case: Candidate, keys: set[str]) -> Candidate | None:
         graph = case.graph
         names = [key for key in graph.keys if key in keys and key not in graph.outputs]
@@ -89,6 +93,9 @@ def fusion_breaks(site: Site, toolchain: Toolchain) -> Iterator[Remedy]:
     tensors = [*(graph.keys[index] for index in nodes), *(name for index in nodes for name in graph.reads[index])]
     inner = [name for name in dict.fromkeys(tensors) if name in graph.keys and not graph.facts[name].has_value]
     action = "Break the fusion by marking as an extra output the result of {nodes}."
+    mixed = (settings.fp16 or settings.bf16 or settings.int8) and not toolchain.types_strongly(settings)
+    if mixed and bench.failure.kind == "mismatch":
+        action += " TensorRT still chooses each layer's precision by timing, so check every new engine."
     yield from (Remedy(action, apply, frozenset([name])) for name in inner[:_MOST_TENSORS])
     if 1 < len(inner) <= _MOST_NODES:
         yield Remedy(action, apply, frozenset(inner))

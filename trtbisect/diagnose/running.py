@@ -101,7 +101,8 @@ class RunningBuilder(Builder):
         inputs = None if self._closed else reference.inputs_for(part)
         if inputs is None or (self._tolerance and reference.enters_overflowed(part, request.settings.fp16)):
             if not request.fresh:
-                return Outcome(False, "setup", "", 0, inconclusive=True)
+                # A part that begins after the overflow is known not to be the repro, which is a verdict.
+                return Outcome(False, "setup", "", 0, inconclusive=True, exit_code=None if inputs is None else 1)
             # The confirmation of a failure that comes before any value is read.
             outcome = self._builder.build(request, cancel)
             return _inconclusive(outcome) if outcome.stage == "run" else outcome

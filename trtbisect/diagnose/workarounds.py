@@ -53,7 +53,7 @@ def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: C
         prover.first_of(remedies.from_change(change, toolchain) for change in others)
         prover.first_of(remedies.in_fp32(bench, site))
         if bench.failure.stage != "parse" and bench.failure.kind not in ("unsupported", "shape"):
-            prover.first_of(remedies.fusion_breaks(site, toolchain))
+            prover.first_of(remedies.fusion_breaks(bench, site))
         prover.first_of(remedies.rewrites(site, toolchain, runtime))
         # TF32 is trtexec's default, and placeholder int8 ranges give an engine of no use.
         by_precision.sort(key=lambda change: change.value != "tf32")

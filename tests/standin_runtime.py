@@ -74,15 +74,21 @@ class OnnxRuntimeBuilder(Builder):
 
 
 class ChoosingBuilder(OnnxRuntimeBuilder):
-    """Weakly typed. As TensorRT 8.5 does on an H100, it finds fp32 faster than converting for one MatMul of a part."""
+    """Weakly typed: it finds fp32 faster than converting, unless `needs` MatMuls are free to be fp16.
+
+    An exported `large` also makes it choose fp32. TensorRT 8.5 does both in some builds and not in others.
+    """
+
+    def __init__(self, needs=2):
+        super().__init__()
+        self._needs = needs
 
     def build(self, request, cancel=None):
         if request.goal == "run" and request.settings.fp16:
             graph, pinned = onnx.load(request.model).graph, dict(request.settings.layer_precisions)
             heavy = [node for node in graph.node if node.name.endswith(("MatMul_large", "MatMul_scaled"))]
-            free = [node for node in heavy if node.name not in pinned]
-            is_exported = any(output.name.endswith("large") for output in graph.output)
-            if is_exported or len(free) < (2 if len(graph.node) < 20 else 1):
+            is_exported = len(heavy) > 1 and any(output.name.endswith("large") for output in graph.output)
+            if is_exported or sum(node.name not in pinned for node in heavy) < self._needs:
                 request = replace(request, settings=replace(request.settings, fp16=False))
         return super().build(request, cancel)
 

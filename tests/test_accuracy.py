@@ -124,10 +124,30 @@ def test_a_cut_that_begins_after_the_overflow_does_not_keep_the_repro_from_being
     assert (ops(result), result.report["repro"]["minimal"]) == (["MatMul", "MatMul"], True)
 
 
-def test_a_pass_that_tensorrt_chose_by_timing_is_not_relied_on(reduce, planted):
-    result = reduce(planted(), "--fp16", builder=ChoosingBuilder(), accuracy=True, workarounds=True)
-    in_fp32, unfused, _ = result.report["workarounds"]
-    assert "--layerPrecisions=/blocks.1/MatMul_large:fp32,/blocks.1/MatMul_scaled:fp32" in in_fp32["flags"]
+@pytest.mark.parametrize("needs", [1, 2])
+def test_no_workaround_for_an_overflow_relies_on_what_tensorrt_chose_by_timing(reduce, planted, needs):
+    report = reduce(planted(), "--fp16", builder=ChoosingBuilder(needs), accuracy=True, workarounds=True).report
+    pinned, all_fp32 = report["workarounds"]
+    assert report["repro"]["nodes"] == needs
+    assert "--layerPrecisions=/blocks.1/MatMul_large:fp32,/blocks.1/MatMul_scaled:fp32" in pinned["flags"]
+    assert (all_fp32["flags"], report["tried"]) == ([], [])
+
+
+def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_timing(reduce, monkeypatch):
+    def rounding():
+        # Both products stay far below 65504, and fp16 rounds them by more than the tolerance.
+        proto = fp16_overflow(size=64)
+        for tensor in proto.graph.initializer:
+            if tensor.name in ("low", "high"):
+                tensor.CopyFrom(const(tensor.name, 3.0123, "FLOAT"))
+        return proto
+
+    monkeypatch.setitem(KERNELS, "fp16_overflow", rounding)
+    proto, options = haystack(["fp16_overflow"], 2), {"atol": 1e-5, "rtol": 1e-5, "workarounds": True}
+    report = reduce(proto, "--fp16", builder=ChoosingBuilder(), accuracy=True, **options).report
+    pinned, unfused, _ = report["workarounds"]
+    assert report["failure"]["cause"].startswith("Accuracy mismatch: values")
+    assert pinned["description"].endswith("/blocks.1/MatMul_large, /blocks.1/MatMul_scaled.")
     assert unfused["description"].endswith("so check every new engine.")
 
 

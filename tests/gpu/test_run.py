@@ -125,6 +125,6 @@ def test_an_overflow_gets_its_nodes_kept_in_fp32(reduce, monkeypatch):
     monkeypatch.setitem(KERNELS, "fp16_overflow", partial(fp16_overflow, size=2048))
     report = reduce(haystack(["fp16_overflow"], blocks=10), "--fp16", accuracy=True, workarounds=True).report
     assert report["repro"]["minimal"] and report["repro"]["nodes"] <= 3
-    workaround = report["workarounds"][0]
-    assert workaround["description"].startswith("Keep in fp32")
-    assert {"--fp16", "--precisionConstraints=obey"} <= set(workaround["flags"])
+    pinned, all_fp32 = report["workarounds"]
+    assert "--layerPrecisions=/blocks.9/MatMul_large:fp32,/blocks.9/MatMul_scaled:fp32" in pinned["flags"]
+    assert "--fp16" in pinned["flags"] and "--fp16" not in all_fp32["flags"]

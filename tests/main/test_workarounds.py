@@ -81,6 +81,19 @@ def test_a_cure_that_uncovers_another_fault_is_not_a_workaround(trtbisect):
     assert "Dilated Deconv" in ran.summary
 
 
+def test_the_full_model_gets_more_nodes_in_fp32_when_the_fewest_cure_only_the_part(tmp_path):
+    pair = {"/blocks.1/Softmax_31", "/blocks.1/Add_35"}
+
+    def fails(model, request):
+        pinned = pair.intersection(name for name, _ in request.settings.layer_precisions)
+        return request.settings.fp16 and pair <= names(model) and len(pinned) < (2 if len(names(model)) > 40 else 1)
+
+    result = reduce_with(FakeBuilder(fails), haystack([], 3), tmp_path, ["--fp16"], workarounds=True)
+    assert (
+        "--layerPrecisions=/blocks.1/Softmax_31:fp32,/blocks.1/Add_35:fp32" in result.report["workarounds"][0]["flags"]
+    )
+
+
 def test_layer_precisions_cover_every_block_on_a_weakly_typed_builder(tmp_path):
     def fails(model, request):
         in_fp32 = {name for name, _ in request.settings.layer_precisions}

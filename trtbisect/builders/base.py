@@ -173,6 +173,10 @@ class Builder(ABC):
         """Where wrong results are likely to begin, if this builder compares results."""
         return []
 
+    def overflowing_tensors(self) -> list[str]:
+        """Those whose true values do not fit fp16, if this builder compares results and fp16 is in use."""
+        return []
+
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         """The types that TensorRT's parser gives the model's tensors, as far as it gets."""
         return {}

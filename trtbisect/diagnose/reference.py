@@ -77,6 +77,12 @@ class Reference:
     @cached_property
     def first_overflows(self) -> list[str]:
         """The tensors that are too large for fp16 while those that they are made from are not."""
+        graph, large = self._graph, set(self.overflows)
+        return [name for name in self.overflows if large.isdisjoint(graph.reads[graph.producer[name]])]
+
+    @cached_property
+    def overflows(self) -> list[str]:
+        """The tensors that are too large for fp16."""
         graph, model = self._graph, copied(self._graph.model)
         taken, peaks = all_names(model.graph), {}
         del model.graph.output[:]
@@ -87,8 +93,7 @@ class Reference:
                 model.graph.node.append(helper.make_node("ReduceMax", [size], [peaks[name]], keepdims=0))
                 model.graph.output.append(helper.make_empty_tensor_value_info(peaks[name]))
         found = self._runtime.run(graph.derive(model), self._inputs, timeout=_SECONDS).outputs if peaks else {}
-        large = dict.fromkeys(name for name, peak in peaks.items() if _LARGEST_FP16 < found.get(peak, 0) < np.inf)
-        return [name for name in large if large.keys().isdisjoint(graph.reads[graph.producer[name]])]
+        return [name for name, peak in peaks.items() if _LARGEST_FP16 < found.get(peak, 0) < np.inf]
 
     def expected(self, part: Graph, inputs: Mapping[str, Array]) -> Run:
         with self._lock:  # Widening adds to the shared weights.

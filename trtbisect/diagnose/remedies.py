@@ -24,6 +24,7 @@ from trtbisect.strategies.precision import as_built
 Rewrite = Callable[[Graph, Collection[str]], Graph | None]
 _MOST_TENSORS = 8
 _MOST_NODES = 48
+_KEEP_IN_FP32 = "Keep in fp32, and the rest as it is: {nodes}."
 _PRECISION_WORDS = {"tf32": "fp32, with TF32 on as it is by default", "fp32": "fp32, with TF32 off"}
 
 
@@ -52,6 +53,31 @@ def from_change(change: Change, toolchain: Toolchain) -> Remedy:
     )
 
 
+def for_overflow(bench: Bench, site: Site) -> Remedy | None:
+    """Where TensorRT chooses the precisions: fp32 for every node that writes or reads a tensor too large for fp16.
+
+    Fewer nodes, or any other remedy, can pass in one build and overflow in the next.
+    """
+    if not _timing_decides(bench, site):
+        return None
+    large, graph = set(bench.lab.builder.overflowing_tensors()), site.whole.graph
+    keys = {
+        node_key(node)
+        for node in graph.nodes
+        if not is_op(node, "Constant", "Shape", "Size") and not large.isdisjoint((*node.input, *node.output))
+    }
+    if keys.isdisjoint(site.culprits):
+        return None
+    return Remedy(_KEEP_IN_FP32, partial(_keep_in_fp32, toolchain=bench.lab.toolchain), frozenset(keys))
+
+
+def _timing_decides(bench: Bench, site: Site) -> bool:
+    """Whether the results depend on precisions that TensorRT chooses anew in each build, by timing."""
+    settings = site.whole.settings
+    mixed = settings.fp16 or settings.bf16 or settings.int8
+    return mixed and bench.failure.kind == "mismatch" and not bench.lab.toolchain.types_strongly(settings)
+
+
 def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
     """The fewest nodes to keep in fp32 while the rest stays in half precision."""
     graph, settings = site.part.graph, site.part.settings
@@ -68,17 +94,15 @@ def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
 
     groups = ([key for key in eligible if key in site.culprits], eligible[:_MOST_NODES])
     keys = next(filter(builds, groups), [])
-    for key in list(keys):
+    for key in [] if _timing_decides(bench, site) else list(keys):
         if builds(rest := [other for other in keys if other != key]):
             keys = rest
     # On the part alone TensorRT may choose fp32 for a node by itself, so the full model can need a larger group.
     for group in (keys, *(group for group in groups if set(group) > set(keys))) if keys else ():
-        yield Remedy("Keep in fp32, and the rest as it is: {nodes}.", apply, frozenset(group))
+        yield Remedy(_KEEP_IN_FP32, apply, frozenset(group))
 
 
 def fusion_breaks(bench: Bench, site: Site) -> Iterator[Remedy]:
-    toolchain, settings = bench.lab.toolchain, site.whole.settings
-
     def apply(case: Candidate, keys: set[str]) -> Candidate | None:
         graph = case.graph
         names = [key for key in graph.keys if key in keys and key not in graph.outputs]
@@ -86,15 +110,14 @@ def fusion_breaks(bench: Bench, site: Site) -> Iterator[Remedy]:
             return None
         model = copied(graph.model)
         model.graph.output.extend(describe(name, graph.facts[name]) for name in names)
-        return as_built(case.with_graph(graph.derive(model)), toolchain)
+        return as_built(case.with_graph(graph.derive(model)), bench.lab.toolchain)
 
     graph = site.part.graph
     nodes = [index for index, key in enumerate(graph.keys) if key in site.culprits]
     tensors = [*(graph.keys[index] for index in nodes), *(name for index in nodes for name in graph.reads[index])]
     inner = [name for name in dict.fromkeys(tensors) if name in graph.keys and not graph.facts[name].has_value]
     action = "Break the fusion by marking as an extra output the result of {nodes}."
-    mixed = (settings.fp16 or settings.bf16 or settings.int8) and not toolchain.types_strongly(settings)
-    if mixed and bench.failure.kind == "mismatch":
+    if _timing_decides(bench, site):
         action += " TensorRT still chooses each layer's precision by timing, so check every new engine."
     yield from (Remedy(action, apply, frozenset([name])) for name in inner[:_MOST_TENSORS])
     if 1 < len(inner) <= _MOST_NODES:

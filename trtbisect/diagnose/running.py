@@ -72,6 +72,9 @@ class RunningBuilder(Builder):
     def suspect_tensors(self) -> list[str]:
         return self._reference.first_overflows if self._may_overflow else []
 
+    def overflowing_tensors(self) -> list[str]:
+        return self._reference.overflows if self._may_overflow else []
+
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         return self._builder.parsed_tensors(model, settings)
 

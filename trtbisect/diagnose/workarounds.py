@@ -46,15 +46,18 @@ def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: C
         site = find_site(bench, source, built.graph, repro.graph)
         part = as_built(site.part, toolchain)
         prover = _Prover(diagnosis, bench, runtime, folder, site)
-        if any(change.setting == "workspace" for change in matrix.cures):
-            prover.raise_workspace(built, part)
+        if remedy := remedies.for_overflow(bench, site):
+            prover.first_of([remedy])
+        else:
+            if any(change.setting == "workspace" for change in matrix.cures):
+                prover.raise_workspace(built, part)
+            others = [change for change in matrix.cures if change.setting not in ("precision", "workspace")]
+            prover.first_of(remedies.from_change(change, toolchain) for change in others)
+            prover.first_of(remedies.in_fp32(bench, site))
+            if bench.failure.stage != "parse" and bench.failure.kind not in ("unsupported", "shape"):
+                prover.first_of(remedies.fusion_breaks(bench, site))
+            prover.first_of(remedies.rewrites(site, toolchain, runtime))
         by_precision = [change for change in matrix.cures if change.setting == "precision"]
-        others = [change for change in matrix.cures if change.setting not in ("precision", "workspace")]
-        prover.first_of(remedies.from_change(change, toolchain) for change in others)
-        prover.first_of(remedies.in_fp32(bench, site))
-        if bench.failure.stage != "parse" and bench.failure.kind not in ("unsupported", "shape"):
-            prover.first_of(remedies.fusion_breaks(bench, site))
-        prover.first_of(remedies.rewrites(site, toolchain, runtime))
         # TF32 is trtexec's default, and placeholder int8 ranges give an engine of no use.
         by_precision.sort(key=lambda change: change.value != "tf32")
         prover.first_of(remedies.from_change(change, toolchain) for change in by_precision if change.value != "int8")

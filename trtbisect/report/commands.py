@@ -14,7 +14,7 @@ from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PRE
 from trtbisect.errors import InputError
 from trtbisect.failure.model import Failure
 from trtbisect.flags import parse_flags
-from trtbisect.report.repro_files import SavedValues
+from trtbisect.report.values import SavedValues
 from trtbisect.settings import Settings
 
 _DATA_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

@@ -20,9 +20,9 @@ from trtbisect.report.drawing import Drawing, draw
 from trtbisect.report.environment import Release, environment
 from trtbisect.report.findings import Findings, Variation
 from trtbisect.report.nearest import Nearest
-from trtbisect.report.repro_files import saved_values
 from trtbisect.report.sharing import Shared, SharedFault
 from trtbisect.report.validity import Answer
+from trtbisect.report.values import saved_values
 from trtbisect.strategies.blame import blame_in
 
 NEAREST_FOLDER = "nearest"

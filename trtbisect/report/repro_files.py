@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from trtbisect.bisect.candidate import Candidate
@@ -39,19 +36,3 @@ def save_script(repro: Repro, toolchain: Toolchain, timeout: float | None, folde
     write_file(folder / "repro.py", repro_script(repro.case.settings, timeout, summary, repro.failure.stage))
     if repro.log:
         write_file(folder / "build.log", repro.log)
-
-
-@dataclass(frozen=True)
-class SavedValues:
-    tolerance: dict[str, float]
-    """Empty when the outputs are not compared."""
-
-
-def saved_values(folder: Path, stage: str) -> SavedValues | None:
-    """None when the repro in this folder has no inputs of its own."""
-    if not (folder / "inputs.npz").exists():
-        return None
-    if stage != "accuracy" or not (folder / "expected.npz").exists():
-        return SavedValues({})
-    with zipfile.ZipFile(folder / "expected.npz") as archive:
-        return SavedValues(json.loads(archive.comment))

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, TypeVar
 
 from trtbisect.bisect.candidate import Candidate
@@ -144,8 +143,9 @@ class Reduction:
             while low < high:
                 # Spare jobs take the next step either way; first the one after a pass, which is the longer wait.
                 for ahead in ((middle + 1 + high) // 2, (low + middle) // 2)[: self._slots - 1]:
-                    if ahead != middle and ahead < high:
-                        early.update((ahead, entry) for entry in islice(self._entries([propose(options[ahead])]), 1))
+                    is_open = ahead != middle and ahead < high
+                    if is_open and (entry := next(self._entries([propose(options[ahead])]), None)):
+                        early[ahead] = entry
                 if self.attempt(propose(options[middle]), must_run=True):
                     high = middle
                 else:

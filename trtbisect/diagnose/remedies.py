@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from trtbisect.bisect.candidate import Candidate
 from trtbisect.builders.base import Toolchain
@@ -19,6 +19,7 @@ from trtbisect.graph.precision import HALVES, widen
 from trtbisect.graph.protos import all_nodes, copied, is_op, node_key
 from trtbisect.graph.rewrites import control_flow, operators, simplify
 from trtbisect.graph.runtime import Runtime
+from trtbisect.settings import Settings
 from trtbisect.strategies.precision import as_built
 
 Rewrite = Callable[[Graph, Collection[str]], Graph | None]
@@ -60,22 +61,23 @@ def for_overflow(bench: Bench, site: Site) -> Remedy | None:
     """
     if not _timing_decides(bench, site):
         return None
-    large, graph = set(bench.lab.builder.overflowing_tensors()), site.whole.graph
-    keys = {
-        node_key(node)
-        for node in graph.nodes
-        if not is_op(node, "Constant", "Shape", "Size") and not large.isdisjoint((*node.input, *node.output))
-    }
+    keys = frozenset(_touching(site.whole.graph.nodes, set(bench.lab.builder.overflowing_tensors())))
     if keys.isdisjoint(site.culprits):
         return None
-    return Remedy(_KEEP_IN_FP32, partial(_keep_in_fp32, toolchain=bench.lab.toolchain), frozenset(keys))
+    return Remedy(_KEEP_IN_FP32, partial(_keep_in_fp32, toolchain=bench.lab.toolchain), keys)
 
 
 def _timing_decides(bench: Bench, site: Site) -> bool:
     """Whether the results depend on precisions that TensorRT chooses anew in each build, by timing."""
-    settings = site.whole.settings
-    mixed = settings.fp16 or settings.bf16 or settings.int8
-    return mixed and bench.failure.kind == "mismatch" and not bench.lab.toolchain.types_strongly(settings)
+    return bench.failure.kind == "mismatch" and _chooses_precisions(bench.lab.toolchain, site.whole.settings)
+
+
+def _chooses_precisions(toolchain: Toolchain, settings: Settings) -> bool:
+    return _allows_low_precision(settings) and not toolchain.types_strongly(settings)
+
+
+def _allows_low_precision(settings: Settings) -> bool:
+    return settings.fp16 or settings.bf16 or settings.int8
 
 
 def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
@@ -86,7 +88,7 @@ def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
     # Sizes computed in half precision are wrong above 2,048, whether or not they build.
     if arithmetic := [key for key in halves if key in graph.shape_tensors]:
         yield Remedy("Compute the shape arithmetic in fp32: {nodes}.", apply, frozenset(arithmetic))
-    lowered = _nodes_with(graph, (TensorProto.FLOAT,)) if settings.fp16 or settings.bf16 or settings.int8 else []
+    lowered = _nodes_with(graph, (TensorProto.FLOAT,)) if _allows_low_precision(settings) else []
     eligible = list(dict.fromkeys([*halves, *lowered]))
 
     def builds(keys: list[str]) -> bool:
@@ -94,12 +96,15 @@ def in_fp32(bench: Bench, site: Site) -> Iterator[Remedy]:
 
     groups = ([key for key in eligible if key in site.culprits], eligible[:_MOST_NODES])
     keys = next(filter(builds, groups), [])
-    for key in [] if _timing_decides(bench, site) else list(keys):
-        if builds(rest := [other for other in keys if other != key]):
-            keys = rest
+    if not keys:
+        return
+    if not _timing_decides(bench, site):
+        for key in list(keys):
+            if builds(rest := [other for other in keys if other != key]):
+                keys = rest
     # On the part alone TensorRT may choose fp32 for a node by itself, so the full model can need a larger group.
-    for group in (keys, *(group for group in groups if set(group) > set(keys))) if keys else ():
-        yield Remedy(_KEEP_IN_FP32, apply, frozenset(group))
+    larger = [group for group in groups if set(group) > set(keys)]
+    yield from (Remedy(_KEEP_IN_FP32, apply, frozenset(group)) for group in (keys, *larger))
 
 
 def fusion_breaks(bench: Bench, site: Site) -> Iterator[Remedy]:
@@ -158,7 +163,7 @@ def _keep_in_fp32(case: Candidate, keys: set[str], toolchain: Toolchain) -> Cand
     if own := keys.intersection(_half_nodes(case.graph)):
         case = case.with_graph(widen(case.graph, own))
     settings = case.settings
-    if toolchain.types_strongly(case.settings) or not (settings.fp16 or settings.bf16 or settings.int8):
+    if not _chooses_precisions(toolchain, settings):
         return as_built(case, toolchain, keep=keys)
     names = [node.name for node in all_nodes(case.graph.nodes) if node_key(node) in keys]
     if not all(names) or any("," in name for name in names):
@@ -172,12 +177,14 @@ def _half_nodes(graph: Graph) -> list[str]:
 
 
 def _nodes_with(graph: Graph, elem_types: Collection[int]) -> list[str]:
-    """The keys of the nodes that read or write one of these types."""
+    typed = {name for name, fact in graph.facts.items() if fact.elem_type in elem_types}
+    return _touching(all_nodes(graph.nodes), typed)
+
+
+def _touching(nodes: Iterable[NodeProto], tensors: set[str]) -> list[str]:
+    """The keys of the nodes that compute on one of these tensors, or compute it."""
     return [
         node_key(node)
-        for node in all_nodes(graph.nodes)
-        if not is_op(node, "Constant", "Shape", "Size")
-        and any(
-            name in graph.facts and graph.facts[name].elem_type in elem_types for name in (*node.input, *node.output)
-        )
+        for node in nodes
+        if not is_op(node, "Constant", "Shape", "Size") and not tensors.isdisjoint((*node.input, *node.output))
     ]

@@ -104,7 +104,7 @@ class RunningBuilder(Builder):
         inputs = None if self._closed else reference.inputs_for(part)
         if inputs is None or (self._tolerance and reference.enters_overflowed(part, request.settings.fp16)):
             if not request.fresh:
-                # A part that begins after the overflow is known not to be the repro, which is a verdict.
+                # A part that begins after the overflow is not the repro. With an exit code, that counts as a verdict.
                 return Outcome(False, "setup", "", 0, inconclusive=True, exit_code=None if inputs is None else 1)
             # The confirmation of a failure that comes before any value is read.
             outcome = self._builder.build(request, cancel)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Stage = Literal["setup", "parse", "build", "load", "run", "accuracy", "unknown"]
+STAGES_AFTER_BUILD = ("load", "run", "accuracy")
 Kind = Literal[
     "compiler",
     "no-kernel",
@@ -69,4 +70,4 @@ class Failure:
 
 def passing_verb(stage: str) -> str:
     """What a model without this failure does. One that fails after its build "builds" too."""
-    return "passes" if stage in ("load", "run", "accuracy") else "builds"
+    return "passes" if stage in STAGES_AFTER_BUILD else "builds"

@@ -12,7 +12,7 @@ from trtbisect.builders.base import Toolchain
 from trtbisect.builders.releases import spell_flags, unwritable_name
 from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PREVIEWS
 from trtbisect.errors import InputError
-from trtbisect.failure.model import Failure
+from trtbisect.failure.model import STAGES_AFTER_BUILD, Failure
 from trtbisect.flags import parse_flags
 from trtbisect.report.values import SavedValues
 from trtbisect.settings import Settings
@@ -54,15 +54,16 @@ def steps(
 ) -> list[Step]:
     """`folder` holds the repro, relative to the bundle. `check` is the user's own command, if it may be shown."""
     model = os.path.join(folder, "repro.onnx")
-    found = [
-        Step("Python", shell(["python", os.path.join(folder, "repro.py")]), "Needs TensorRT and nothing else."),
-        trtexec_step(toolchain, settings, model),
-        _polygraphy_step(toolchain, settings, failure, model, values),
-    ]
-    if failure.stage in ("run", "accuracy"):
-        found[1:] = _on_other_inputs(found[1]), found[2] if values else _on_other_inputs(found[2])
-    if failure.stage == "accuracy":
-        found[1] = Step(found[1].tool, "", "It does not compare outputs.")
+    python = Step("Python", shell(["python", os.path.join(folder, "repro.py")]), "Needs TensorRT and nothing else.")
+    trtexec = trtexec_step(toolchain, settings, model)
+    polygraphy = _polygraphy_step(toolchain, settings, failure, model, values)
+    if failure.stage == "run":
+        trtexec = _on_other_inputs(trtexec)
+    elif failure.stage == "accuracy":
+        trtexec = Step(trtexec.tool, "", "It does not compare outputs.")
+    if failure.stage in ("run", "accuracy") and not values:
+        polygraphy = _on_other_inputs(polygraphy)
+    found = [python, trtexec, polygraphy]
     if toolchain.product != "command":
         return found
     untried = "Not tried: the TensorRT behind the command is unknown."
@@ -103,7 +104,7 @@ def _polygraphy_step(
         return Step("Polygraphy", "", "It would take a name that starts with a dash for a flag.")
     variables = ["POLYGRAPHY_USE_TENSORRT_RTX=1"] * (toolchain.product == "TensorRT-RTX")
     variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)
-    if failure.stage in ("load", "run", "accuracy"):
+    if failure.stage in STAGES_AFTER_BUILD:
         action = ["run", model, "--trt", *["--onnxrt"] * (failure.stage == "accuracy")]
         if values:
             action += ["--data-loader-script", os.path.join(os.path.dirname(model), "repro.py")]

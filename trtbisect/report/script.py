@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trtbisect.builders import worker
 from trtbisect.builders.python import worker_settings
+from trtbisect.failure.model import STAGES_AFTER_BUILD
 from trtbisect.settings import Settings
 from trtbisect.text import visible
 
@@ -23,7 +24,7 @@ _USAGE = """\
 
 def repro_script(settings: Settings, timeout: float | None, summary: str, stage: str = "build") -> str:
     """The script goes at least as far as `stage`."""
-    runs, compares = stage in ("load", "run", "accuracy"), stage == "accuracy"
+    runs, compares = stage in STAGES_AFTER_BUILD, stage == "accuracy"
     data = worker_settings(settings)
     for key in ("static_plugins", "dynamic_plugins"):
         if key in data:

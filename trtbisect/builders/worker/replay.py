@@ -7,7 +7,7 @@ import math
 import os
 import zipfile
 
-from .arrays import ELEMENTS, Tensor, read_tensors
+from .arrays import Tensor, read_tensors
 from .build import Session, say
 from .execute import run_engine
 
@@ -47,8 +47,7 @@ def load_data() -> Iterator[dict[str, Any]]:
     """For `polygraphy run --data-loader-script repro.py`. Polygraphy brings NumPy."""
     import numpy
 
-    tensors = read_tensors(os.path.join(os.path.dirname(os.path.abspath(__file__)), "inputs.npz"))
-    yield {name: numpy.frombuffer(t.data, ELEMENTS[t.dtype][0]).reshape(t.shape).copy() for name, t in tensors.items()}
+    yield dict(numpy.load(os.path.join(os.path.dirname(os.path.abspath(__file__)), "inputs.npz")))
 
 
 def difference_of(actual: Tensor, expected: Tensor, atol: float, rtol: float) -> str | None:

@@ -6,6 +6,7 @@ import codecs
 import io
 import os
 import re
+import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -19,12 +20,8 @@ LARGEST_LOG = 1 << 30
 
 _CHUNK = 4 << 20
 _SAMPLE = 4096
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_WORD, _WORDS_ASKED = re.compile(rb"[A-Za-z\x80-\xff]+"), 25
+_ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1251", "gb18030", "cp932")
 # Not the ones that terminals use, nor the separators in TensorRT's layer metadata.
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x1a]")
 _MOST_CONTROL_SHARE = 0.04
@@ -48,21 +45,17 @@ def _stream(path: Path, limit: int, remedy: str) -> Iterator[str]:
         with _open(path) as file:
             if str(path) != "-" and os.fstat(file.fileno()).st_size > limit:
                 raise too_large
-            data = file.read(_CHUNK)
-            encoding = _encoding(data[:_SAMPLE])
-            if _is_binary(data[:_SAMPLE].decode(encoding, "replace")):
-                raise InputError(f"{name} is not a text file. If it is compressed, unpack it first.")
-            decoder = _ForgivingUtf8() if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("replace")
-            newlines = io.IncrementalNewlineDecoder(None, translate=True)
-            size = 0
-            while data:
-                size += len(data)
-                if size > limit:
+            size, decoder, newlines = 0, None, io.IncrementalNewlineDecoder(None, translate=True)
+            while data := file.read(_CHUNK):
+                decoder = decoder or _decoder_for(data)
+                text = decoder.decode(data) if decoder else data.decode("ascii")
+                if not size and len(_CONTROL.findall(text[:_SAMPLE])) > _MOST_CONTROL_SHARE * len(text[:_SAMPLE]):
+                    raise InputError(f"{name} is not a text file. If it is compressed, unpack it first.")
+                if (size := size + len(data)) > limit:
                     raise too_large
                 # Appending to a file leaves more byte order marks, and NULs where PowerShell did it.
-                yield newlines.decode(decoder.decode(data).replace("\ufeff", "").replace("\0", ""))
-                data = file.read(_CHUNK)
-            yield newlines.decode(decoder.decode(b"", True), True)
+                yield newlines.decode(text.replace("\ufeff", "").replace("\0", ""))
+            yield newlines.decode(decoder.decode(b"", True) if decoder else "", True)
     except FileNotFoundError:
         raise InputError(f"{name} does not exist. Check the path.") from None
     except IsADirectoryError:
@@ -75,32 +68,18 @@ def _open(path: Path) -> AbstractContextManager[BinaryIO]:
     return nullcontext(sys.stdin.buffer) if str(path) == "-" else open(path, "rb")
 
 
-def _encoding(sample: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if sample.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in that most characters are ASCII and so half zero.
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4 > 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _decoder_for(data: bytes) -> codecs.IncrementalDecoder | None:
+    """None while all is ASCII. That drowns the few words of a log that tell its encoding, so only those are asked."""
+    if b"\0" in data[:256]:
+        samples = [data[:_SAMPLE]]
+    elif data.isascii():
+        return None
+    else:
+        samples = [word for word in _WORD.findall(data) if not word.isascii()][:_WORDS_ASKED]
+    import chardet
 
-
-def _is_binary(sample: str) -> bool:
-    return len(_CONTROL.findall(sample)) > _MOST_CONTROL_SHARE * len(sample)
-
-
-class _ForgivingUtf8(codecs.BufferedIncrementalDecoder):
-    """Takes text that has no valid UTF-8 beyond ASCII for Windows-1252; elsewhere it replaces stray bytes."""
-
-    def _buffer_decode(self, data: bytes, errors: str, final: bool) -> tuple[str, int]:  # type: ignore[override]
-        try:
-            return codecs.utf_8_decode(data, "strict", final)
-        except UnicodeDecodeError:
-            valid, used = codecs.utf_8_decode(data, "ignore", final)
-        if valid.isascii():
-            return data[:used].decode("cp1252", "replace"), used
-        return codecs.utf_8_decode(data, "replace", final)
+    found = (chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8" for sample in samples)
+    return codecs.getincrementaldecoder(statistics.mode(found))("replace")
 
 
 def visible(text: str) -> str:

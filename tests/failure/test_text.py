@@ -65,3 +65,26 @@ def test_standard_input_has_the_same_limit(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"more than ten bytes")))
     with pytest.raises(InputError, match="standard input is larger"):
         list(stream_log(Path("-")))
+
+
+@pytest.mark.parametrize("lines_before", [0, 30, 70_000])
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        *(("gbk", name) for name in ("卷积", "模型/输出层", "找不到指定的模块")),
+        *(("shift_jis", name) for name in ("入力", "畳み込み層", "モデル")),
+        *(("cp1251", name) for name in ("слой", "модель/вход", "Не найден указанный модуль")),  # noqa: RUF001
+        *(("cp1252", name) for name in ("año", "Größe", "São João", "réseau_entrée", "“quoted” 10 €")),
+    ],
+)
+def test_a_few_words_of_a_code_page_in_an_english_log(tmp_path, encoding, name, lines_before):
+    log = (
+        "[01/02/2026-03:04:05] [V] [TRT] Tactic: 0x0000000000000001 Time: 0.1\n" * lines_before + f"[E] node {name}.\n"
+    )
+    (tmp_path / "log").write_bytes(log.encode(encoding))
+    assert read_text(tmp_path / "log")[-80:] == log[-80:]
+
+
+def test_what_powershell_appended_to_a_log_is_read(tmp_path):
+    (tmp_path / "log").write_bytes(b"\x1b[31mfirst\x1b[0m\n" * 300 + "second\r\n".encode("utf-16-le"))
+    assert read_text(tmp_path / "log").endswith("\x1b[0m\nsecond\n")

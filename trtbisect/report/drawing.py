@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-import grandalf.graphs
-from grandalf.layouts import SugiyamaLayout
+import graphlay
 from onnx import AttributeProto, NodeProto
 
 from trtbisect.graph.index import Graph
@@ -23,16 +21,18 @@ _MOST_DETAILS = 6
 _LONGEST_ARROW = 16
 """In rows. The layout's time grows with the length of its arrows, so a farther source is named instead."""
 _CHARACTER, _LINE, _MARGIN = 7.3, 17, 11
-_WIDEST_TEXT, _WIDEST_ROW = 40, 1000
-_GAP = 28
+_WIDEST_TEXT, _HEAD = 40, 6
+_LAYOUT = {
+    "direction": "topbottom",
+    "effort": "fast",
+    "spacing": {"layer_gap": 34, "node_gap": 22, "dummy_gap": 12, "isolated_gap": 22, "isolated_max_columns": 4},
+}
 
 Spot = tuple[float, float]
 
 
 @dataclass(eq=False)
 class Box:
-    """`w`, `h` and `xy`, its centre, are named as grandalf wants them."""
-
     kind: Literal["node", "blamed", "tensor"]
     title: str
     lines: list[tuple[str, str]]
@@ -42,6 +42,7 @@ class Box:
     w: float = 0
     h: float = 0
     xy: Spot = (0, 0)
+    """Its centre."""
 
     def measure(self) -> None:
         self.title = words.clipped(_one_line(self.title), _WIDEST_TEXT)
@@ -59,11 +60,7 @@ class Arrow:
 
     @property
     def path(self) -> str:
-        curves = (
-            f"C{x0:.0f} {(y0 + y1) / 2:.0f} {x1:.0f} {(y0 + y1) / 2:.0f} {x1:.0f} {y1:.0f}"
-            for (x0, y0), (x1, y1) in itertools.pairwise(self.spots)
-        )
-        return "M{:.0f} {:.0f}".format(*self.spots[0]) + "".join(curves)
+        return "M" + "L".join(f"{x:.0f} {y:.0f}" for x, y in self.spots)
 
 
 @dataclass(frozen=True)
@@ -150,61 +147,21 @@ class _Sketch:
 
 
 def _arrange(boxes: list[Box], arrows: list[Arrow]) -> Spot:
-    """Places the connected parts side by side, in rows, and returns the size of the whole."""
+    """Places the boxes and routes the arrows, and returns the size of the whole."""
+    graph, numbers = graphlay.Graph(), {box: number for number, box in enumerate(boxes)}
     for box in boxes:
         box.measure()
-    vertices = {box: grandalf.graphs.Vertex(box) for box in boxes}
-    for box, vertex in vertices.items():
-        vertex.view = box
-    edges = [grandalf.graphs.Edge(vertices[arrow.source], vertices[arrow.target], data=arrow) for arrow in arrows]
-    left = top = width = height = 0.0
-    for part in grandalf.graphs.Graph(list(vertices.values()), edges).C:
-        own_boxes, own_arrows = [vertex.data for vertex in part.V()], [edge.data for edge in part.E()]
-        _lay_out(part)
-        corners = [
-            (box.xy[0] + side * box.w / 2, box.xy[1] + side * box.h / 2) for box in own_boxes for side in (-1, 1)
-        ]
-        xs, ys = zip(*corners, *(spot for arrow in own_arrows for spot in arrow.spots), strict=True)
-        if left and left + max(xs) - min(xs) > _WIDEST_ROW:
-            left, top = 0, height + _GAP
-        _move(own_boxes, own_arrows, left + 2 - min(xs), top + 2 - min(ys))
-        left += max(xs) - min(xs) + _GAP
-        width, height = max(width, left - _GAP + 4), max(height, top + max(ys) - min(ys) + 4)
-    return width, height
-
-
-def _lay_out(part: grandalf.graphs.graph_core) -> None:
-    layout = SugiyamaLayout(part)
-    layout.xspace, layout.yspace, layout.dw, layout.dh = 22, _GAP, 0, 0
-    layout.init_all(inverted_edges=[], optimize=True)
-    layout.layers = [layer for layer in layout.layers if layer]
-    layout.draw()
-    halves = [max(vertex.view.h for vertex in layer) / 2 for layer in layout.layers]
-    for edge in part.E():
-        arrow, route = edge.data, layout.ctrls.get(edge, {})
-        first, last = (layout.grx[end].rank for end in edge.v)
-        bends = [route[rank].view.xy for rank in range(first + 1, last)]
-        (x0, y0), (x1, y1) = arrow.source.xy, arrow.target.xy
-        start = _towards(arrow.source, bends[0][0] if bends else x1)
-        end = _towards(arrow.target, bends[-1][0] if bends else x0)
-        # An arrow runs straight through each row, and turns only in the gaps, so it crosses no box.
-        arrow.spots = [(start, y0 + arrow.source.h / 2), (start, y0 + halves[first])]
-        for (x, y), half in zip(bends, halves[first + 1 : last], strict=True):
-            arrow.spots += [(x, y - half), (x, y + half)]
-        arrow.spots += [(end, y1 - halves[last] - 7), (end, y1 - arrow.target.h / 2 - 6)]
-
-
-def _towards(box: Box, x: float) -> float:
-    """Where on its edge an arrow meets a box: a little to the side that it comes from."""
-    reach = box.w / 2 - 16
-    return box.xy[0] + max(-reach, min(reach, (x - box.xy[0]) / 3))
-
-
-def _move(boxes: Iterable[Box], arrows: Iterable[Arrow], right: float, down: float) -> None:
-    for box in boxes:
-        box.xy = (box.xy[0] + right, box.xy[1] + down)
+        graph.node(numbers[box], width=box.w, height=box.h)
     for arrow in arrows:
-        arrow.spots = [(x + right, y + down) for x, y in arrow.spots]
+        graph.edge(numbers[arrow.source], numbers[arrow.target])
+    layout = graphlay.layout(graph, options=_LAYOUT)
+    left, top = (layout.bounds["min"][axis] - 2 for axis in "xy")
+    for box, placed in zip(boxes, layout.nodes, strict=True):
+        box.xy = (placed["center"]["x"] - left, placed["center"]["y"] - top)
+    for arrow, route in zip(arrows, layout.edges, strict=True):
+        *bends, (x, y) = [(point["x"] - left, point["y"] - top) for point in route["points"]]
+        arrow.spots = [*bends, (x, y - _HEAD)]
+    return layout.bounds["max"]["x"] - left + 2, layout.bounds["max"]["y"] - top + 2
 
 
 def _one_line(text: str) -> str:

@@ -111,7 +111,7 @@ def exercise(module: str) -> None:
     from trtbisect.builders.abilities import honour
     from trtbisect.builders.worker import build, facts, serve
     from trtbisect.errors import InputError
-    from trtbisect.flags import parse_flags
+    from trtbisect.settings.parse import parse_flags
 
     trt = Bindings(importlib.import_module(module))
     session = build.Session(trt)

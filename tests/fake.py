@@ -8,9 +8,9 @@ import onnx
 from trtbisect import api
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Builder, Outcome, Toolchain
-from trtbisect.flags import parse_flags
 from trtbisect.graph.protos import all_nodes
 from trtbisect.options import Options
+from trtbisect.settings.parse import parse_flags
 
 ERROR = "[E] [planner.cpp::plan::7] Error Code 2: Internal Error (Assertion {} failed. )\n"
 CLASSIC = Toolchain(

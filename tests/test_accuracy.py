@@ -39,13 +39,13 @@ from trtbisect.diagnose.reference import Reference
 from trtbisect.diagnose.tensors import load_npz, mismatches, save_npz
 from trtbisect.errors import InputError
 from trtbisect.failure.reader import read_failure
-from trtbisect.flags import parse_flags
 from trtbisect.graph.cut import cut
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.resize import shrink
 from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
 from trtbisect.options import Options
+from trtbisect.settings.parse import parse_flags
 
 ILLEGAL = "CUDA error 700 in cuCtxSynchronize: an illegal memory access was encountered"
 

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scripts import flag_table
 from trtbisect.errors import InputError
-from trtbisect.flag_values import FORMATS, POOLS, TACTIC_SOURCES, TYPES
-from trtbisect.flags import BUILD_FLAGS, join_values, parse_flags
 from trtbisect.settings import Settings, ShapeRange
+from trtbisect.settings.parse import BUILD_FLAGS, join_values, parse_flags
+from trtbisect.settings.values import FORMATS, POOLS, TACTIC_SOURCES, TYPES
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -179,3 +180,9 @@ def test_any_value_is_read_or_refused_in_one_line(flag, value):
         assert "\n" not in str(error)
     else:
         assert read != Settings()
+
+
+def test_the_docs_have_the_current_table():
+    page = flag_table.PAGE.read_text()
+    assert flag_table.with_table(page) == page, "run python -m scripts.flag_table"
+    assert all(name in page for name in BUILD_FLAGS)

@@ -20,9 +20,9 @@ from trtbisect.builders.base import Builder, Outcome, Request
 from trtbisect.builders.choose import open_builder
 from trtbisect.errors import InputError
 from trtbisect.files import writing_to
-from trtbisect.flags import ParsedFlags, parse_flags
 from trtbisect.options import Options
 from trtbisect.report.folder import claimed
+from trtbisect.settings.parse import ParsedFlags, parse_flags
 
 StrPath = str | os.PathLike[str]
 _EXIT_CODES = {"reduced": 0, "builds": 3, "environment": 4, "partial": 5}

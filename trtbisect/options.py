@@ -8,7 +8,7 @@ from pathlib import Path
 from trtbisect.builders.base import Goal
 from trtbisect.errors import InputError
 from trtbisect.failure.model import Failure
-from trtbisect.flags import ParsedFlags
+from trtbisect.settings.parse import ParsedFlags
 
 _DEFAULT_TOLERANCE = 0.01
 """Above the rounding of fp16 and TF32, which any node shows and so is not worth reducing."""

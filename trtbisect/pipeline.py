@@ -12,7 +12,6 @@ from trtbisect.bisect.journal import Journal
 from trtbisect.bisect.lab import Lab, OutOfTime, Trial
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Builder, Outcome
-from trtbisect.builders.releases import size_warnings
 from trtbisect.diagnose.machine import MachineCheck
 from trtbisect.diagnose.rewrite_check import check_precision, precision_of
 from trtbisect.errors import EnvironmentFault
@@ -24,6 +23,7 @@ from trtbisect.report.document import Json
 from trtbisect.report.findings import Findings
 from trtbisect.report.folder import Folder
 from trtbisect.report.results import Results
+from trtbisect.settings.releases import size_warnings
 from trtbisect.strategies.baseline import blamed_part, build_whole, with_plugin_types
 from trtbisect.strategies.isolate import Isolation, Repro
 from trtbisect.strategies.other_faults import other_faults
@@ -103,7 +103,13 @@ class Pipeline:
         findings.toolchain = toolchain = self._builder.toolchain()
         settings, builder_notes = self._builder.accept(options.flags.settings)
         pasted = options.flags.model is not None
-        findings.notes += [*size_warnings(options.flags.written_sizes, toolchain, pasted), *builder_notes, *notes]
+        findings.notes += [
+            *size_warnings(
+                options.flags.written_sizes, toolchain.version if toolchain.product == "TensorRT" else None, pasted
+            ),
+            *builder_notes,
+            *notes,
+        ]
         source = with_plugin_types(Candidate.of(graph, settings), options.model, self._builder)
         findings.settings = source.settings
         if options.anonymize:

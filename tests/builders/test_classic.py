@@ -107,4 +107,4 @@ def test_a_layers_own_precision_beats_the_wildcard_which_spares_integers(dtype, 
 @pytest.mark.parametrize(("capability", "flags"), [(75, "--fp16 --int8"), (86, "--fp16 --bf16 --int8")])
 def test_best_is_spelled_out_for_the_gpu(capability, flags):
     toolchain = Toolchain("TensorRT", "10.3.0", (), gpus=(Gpu("GPU", capability, 8192),))
-    assert honour(settings("--best"), toolchain, Abilities(True, True, True, True, (), 0))[0] == settings(flags)
+    assert honour(settings("--best"), toolchain, Abilities(frozenset(), (), 0))[0] == settings(flags)

@@ -113,7 +113,7 @@ def test_settings_that_do_not_fit_the_network_fail_that_build_only(builder, save
         ("--outputIOFormats=fp16:chw", "--outputIOFormats=chw"),
     ],
 )
-def test_what_has_no_bearing_is_dropped_with_a_note(builder, flags, kept):
+def test_what_has_no_effect_is_dropped_with_a_note(builder, flags, kept):
     accepted, notes = builder.accept(settings(flags))
     assert accepted == settings(kept)
     assert flags.split()[0].partition("=")[0] in notes[0]
@@ -192,7 +192,7 @@ def test_the_worker_and_the_repro_script_start_on_python_3_8(opened, tmp_path):
 def test_opening_a_builder_imports_only_the_standard_library():
     program = """
 import sys
-from trtbisect import flags
+from trtbisect.settings import parse
 from trtbisect.builders import choose, command, python, trtexec
 from trtbisect.report import script
 """

@@ -2,10 +2,10 @@ import pytest
 
 from tests.builders.support import launcher, relu, script, settings
 from trtbisect.builders.base import Gpu, Request
-from trtbisect.builders.releases import misread_sizes, spell_flags
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.flags import parse_flags
 from trtbisect.settings import Settings
+from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.releases import misread_sizes, spell_flags
 
 FLAGS_8_2 = "--onnx --fp16 --int8 --workspace --tacticSources --buildOnly --plugins --verbose --iterations --refit"
 PARSED = "[I] Start parsing network model\n[I] Finish parsing network model\n"

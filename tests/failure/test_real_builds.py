@@ -15,8 +15,8 @@ from trtbisect.builders.python import PythonBuilder
 from trtbisect.failure.blame import blamed_nodes
 from trtbisect.failure.identity import identity
 from trtbisect.failure.reader import read_failure
-from trtbisect.flags import parse_flags
 from trtbisect.graph.protos import all_names
+from trtbisect.settings.parse import parse_flags
 from trtbisect.strategies.blame import node_names
 
 PLANTED = [

@@ -17,7 +17,7 @@ from trtbisect.builders.base import Request
 from trtbisect.builders.python import PythonBuilder
 from trtbisect.diagnose.running import RunningBuilder
 from trtbisect.diagnose.tensors import load_npz, save_npz
-from trtbisect.flags import parse_flags
+from trtbisect.settings.parse import parse_flags
 
 X = np.arange(-4, 8, dtype=np.float32).reshape(3, 4)
 ENGINES = {

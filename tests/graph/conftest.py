@@ -3,10 +3,10 @@ from contextlib import closing
 import onnx
 import pytest
 
-from trtbisect.flags import parse_flags
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
+from trtbisect.settings.parse import parse_flags
 
 
 @pytest.fixture

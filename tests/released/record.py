@@ -17,8 +17,8 @@ from trtbisect import api
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.python import PythonBuilder
 from trtbisect.cli.app import run
-from trtbisect.flags import parse_flags
 from trtbisect.options import Options
+from trtbisect.settings.parse import parse_flags
 
 FLAGS = ["--fp16", "--noTF32", "--workspace=64"]
 

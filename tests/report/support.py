@@ -11,7 +11,6 @@ from trtbisect.bisect.journal import Journal
 from trtbisect.bisect.lab import Lab
 from trtbisect.bisect.meter import Meter
 from trtbisect.builders.choose import open_builder
-from trtbisect.flags import parse_flags
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
@@ -19,6 +18,7 @@ from trtbisect.report.bundle import write_bundle
 from trtbisect.report.findings import Findings
 from trtbisect.report.folder import Folder, claimed
 from trtbisect.report.repro_files import save_model, save_script
+from trtbisect.settings.parse import parse_flags
 from trtbisect.strategies.isolate import Repro
 
 HOSTILE = "</script><img src=x onerror=alert(1)>'; $(id) `touch pwned` ``` | @someone"

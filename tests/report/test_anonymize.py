@@ -17,12 +17,12 @@ from tests.report.support import graph_of, reduced, run_script, unreduced, unzip
 from tests.standin_runtime import OnnxRuntimeBuilder
 from trtbisect import api
 from trtbisect.bisect.meter import Meter
-from trtbisect.flags import parse_flags
 from trtbisect.graph.anonymize import Part, disguise
 from trtbisect.graph.generated import generated_tensor
 from trtbisect.graph.weights import save_standalone
 from trtbisect.options import Options
 from trtbisect.report.findings import Diagnosis, Threshold, Variation, Workaround
+from trtbisect.settings.parse import parse_flags
 
 SECRET = "kestrel"
 

@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from onnx import TensorProto, ValueInfoProto
 
@@ -39,14 +39,11 @@ class Candidate:
     def with_graph(self, graph: Graph) -> Candidate:
         """Another graph, with the settings that name tensors or layers carried over to it."""
         settings = self.settings
-        names = {node.name for node in all_nodes(graph.nodes)} if settings.layer_precisions else set()
+        names = cache(lambda: {node.name for node in all_nodes(graph.nodes)})
         carried = replace(
-            settings,
+            settings.with_layers(lambda layer: [layer] if "*" in layer or layer in names() else []),
             input_formats=_carry(settings.input_formats, self.graph.inputs, graph.inputs),
             output_formats=_carry(settings.output_formats, self.graph.outputs, graph.outputs),
-            layer_precisions=tuple(
-                entry for entry in settings.layer_precisions if "*" in entry[0] or entry[0] in names
-            ),
         )
         return Candidate.of(graph, carried)
 

@@ -6,25 +6,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtbisect.builders.base import Toolchain
-from trtbisect.builders.releases import PREVIEW_NAMES
 from trtbisect.errors import InputError
-from trtbisect.flag_values import suggestion
-from trtbisect.settings import Settings
+from trtbisect.settings import FLAGS, Settings
+from trtbisect.settings.releases import PREVIEW_NAMES
+from trtbisect.settings.values import suggestion
 
 
 @dataclass(frozen=True)
 class Abilities:
     """What a release can do, beyond what its Toolchain lists."""
 
-    bf16: bool
-    strong_typing: bool
-    optimization_level: bool
-    dynamic_plugins: bool
+    lacks: frozenset[str]
+    """The names of the flags that it does not have."""
     compatibility_levels: tuple[str, ...]
     dla_cores: int | None
     """None where only a build would tell."""
     forced_sparsity: bool = False
-    layer_precisions: bool = True
 
 
 def honour(settings: Settings, toolchain: Toolchain, abilities: Abilities) -> tuple[Settings, list[str]]:
@@ -33,6 +30,7 @@ def honour(settings: Settings, toolchain: Toolchain, abilities: Abilities) -> tu
     review.precision()
     review.target()
     review.search()
+    review.each_flag()
     return review.settings, review.notes
 
 
@@ -49,11 +47,8 @@ class _Review:
         return InputError(f"{self._toolchain.name} cannot honour {flag}. {fix}")
 
     def precision(self) -> None:
-        if self.settings.strongly_typed:
-            if self._toolchain.strongly_typed:
-                self._change(f"--stronglyTyped is always on in {self._toolchain.name}.", strongly_typed=False)
-            elif not self._can.strong_typing:
-                raise self._refuse("--stronglyTyped", "Remove it, or use TensorRT 10 or later.")
+        if self.settings.strongly_typed and self._toolchain.strongly_typed:
+            self._change(f"--stronglyTyped is always on in {self._toolchain.name}.", strongly_typed=False)
         if self._toolchain.types_strongly(self.settings):
             self._strong_precision()
         else:
@@ -64,7 +59,7 @@ class _Review:
             self._change("--best means --fp16 in a strongly typed network.", best=False, fp16=not self.settings.bf16)
         if self.settings.int8:
             self._change(
-                "--int8 has no bearing on a strongly typed network: int8 comes from the model's Q/DQ nodes.", int8=False
+                "--int8 has no effect on a strongly typed network: int8 comes from the model's Q/DQ nodes.", int8=False
             )
         for flag, value in (
             ("--calib", self.settings.calibration),
@@ -76,38 +71,28 @@ class _Review:
                 )
         if self.settings.precision_constraints:
             self._change(
-                "--precisionConstraints has no bearing on a strongly typed network.", precision_constraints=None
+                "--precisionConstraints has no effect on a strongly typed network.", precision_constraints=None
             )
         for side in ("input", "output"):
             specs = getattr(self.settings, f"{side}_formats")
             if any(":" in spec for spec in specs):
                 self._change(
-                    f"The types in --{side}IOFormats have no bearing on a strongly typed network: the model sets them.",
+                    f"The types in --{side}IOFormats have no effect on a strongly typed network: the model sets them.",
                     **{f"{side}_formats": tuple(spec.rpartition(":")[2] for spec in specs)},
                 )
 
     def _weak_precision(self) -> None:
-        if self.settings.bf16 and not self._can.bf16:
-            raise self._refuse("--bf16", "Use --fp16, or TensorRT 10 or later.")
         if self.settings.best:
             # Spelled out, so that the precision at fault can be told from the others.
-            bf16 = self._can.bf16 and all(gpu.compute_capability >= 80 for gpu in self._toolchain.gpus)
+            bf16 = "--bf16" not in self._can.lacks and all(gpu.compute_capability >= 80 for gpu in self._toolchain.gpus)
             note = f"--best means --fp16 {'--bf16 ' * bf16}--int8 here."
             self._change(note, best=False, fp16=True, int8=True, bf16=bf16 or self.settings.bf16)
-        if self.settings.calibration and not self.settings.int8:
-            self._change("--calib has no bearing without --int8.", calibration=None)
-        if self.settings.layer_precisions and not self._can.layer_precisions:
-            raise self._refuse("--layerPrecisions", "Remove it, or use --python in place of --trtexec.")
-        if self.settings.layer_precisions and self.settings.precision_constraints in (None, "none"):
-            self._change("--layerPrecisions has no bearing without --precisionConstraints.", layer_precisions=())
 
     def target(self) -> None:
         settings, toolchain = self.settings, self._toolchain
         cores = self._can.dla_cores
         if settings.dla_core is not None and cores is not None and settings.dla_core >= cores:
             raise self._refuse(f"--useDLACore={settings.dla_core}", f"It finds {cores} DLA cores: build on the board.")
-        if settings.gpu_fallback and settings.dla_core is None:
-            self._change("--allowGPUFallback has no bearing without --useDLACore.", gpu_fallback=False)
         for capability in settings.compute_capabilities:
             if capability not in toolchain.compute_capabilities:
                 known = ", ".join(map(str, toolchain.compute_capabilities))
@@ -122,13 +107,9 @@ class _Review:
             raise self._refuse("--hardwareCompatibilityLevel", "Use --computeCapabilities.")
         elif level and level not in self._can.compatibility_levels:
             raise self._refuse(f"--hardwareCompatibilityLevel={level}", "Remove it, or use a later release.")
-        if settings.dynamic_plugins and not self._can.dynamic_plugins:
-            raise self._refuse("--dynamicPlugins", "Use --plugins.")
 
     def search(self) -> None:
         settings, toolchain = self.settings, self._toolchain
-        if settings.optimization_level is not None and not self._can.optimization_level:
-            raise self._refuse("--builderOptimizationLevel", "Remove it, or use TensorRT 8.6 or later.")
         if settings.sparsity == "force" and not self._can.forced_sparsity:
             raise InputError("--sparsity=force makes trtexec rewrite the weights. Use --sparsity=enable, or --trtexec.")
         for pool, _ in settings.pools:
@@ -144,6 +125,16 @@ class _Review:
         previews = self._available("--preview", previews, list(toolchain.previews))
         self.settings = replace(self.settings, tactic_sources=sources, previews=previews)
 
+    def each_flag(self) -> None:
+        on = {flag.name for _, flag, value in self.settings.given() if value != "none"}
+        in_model = (FLAGS["fp16"], FLAGS["bf16"]) if self._toolchain.types_strongly(self.settings) else ()
+        for name, flag, _ in self.settings.given():
+            if flag.requires and flag.requires not in on:
+                self._change(f"{flag.name} has no effect without {flag.requires}.", **{name: flag.value.default})
+            elif flag.name in self._can.lacks and flag not in in_model:
+                other = "TensorRT {}.{} or later".format(*flag.since) if flag.since else "--python"
+                raise self._refuse(flag.name, f"Remove it, or use {other}.")
+
     def _available(
         self, flag: str, choices: tuple[tuple[str, bool], ...], known: list[str]
     ) -> tuple[tuple[str, bool], ...]:
@@ -151,5 +142,5 @@ class _Review:
             if name not in known:
                 if on:
                     raise self._refuse(f"{flag}=+{name}", f"Remove it: this release has {', '.join(known) or 'none'}.")
-                self.notes.append(f"{flag}=-{name} has no bearing: {self._toolchain.name} does not have it.")
+                self.notes.append(f"{flag}=-{name} has no effect: {self._toolchain.name} does not have it.")
         return tuple(choice for choice in choices if choice[0] in known)

@@ -145,7 +145,7 @@ class Builder(ABC):
 
     @abstractmethod
     def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
-        """The settings that this builder will honour, and a note for each one that has no bearing here.
+        """The settings that this builder will honour, and a note for each one that has no effect here.
 
         Raises InputError for a setting that affects the build and cannot be honoured. Where the network is
         strongly typed, fp16 and bf16 stay set: the caller rewrites the model and clears them before building.

@@ -17,7 +17,7 @@ from trtbisect.builders.link import Message
 from trtbisect.builders.pool import Pool
 from trtbisect.builders.process import Heard, find_program
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.settings import Settings
+from trtbisect.settings import FLAGS, Settings
 
 _STAGE = "trtbisect: stage "
 _CRASH = re.compile(r"^trtbisect: crashed with (SIG\w+)(?: at (.+))?$", re.M)
@@ -128,16 +128,15 @@ def toolchain_of(facts: Message, python: str, gpus: tuple[Gpu, ...]) -> Toolchai
 
 
 def abilities_of(facts: Message) -> Abilities:
-    return Abilities(
-        **{key: facts[key] for key in ("bf16", "strong_typing", "optimization_level", "dynamic_plugins", "dla_cores")},
-        compatibility_levels=tuple(facts["compatibility_levels"]),
-    )
+    known = {None, *facts["names"]}
+    lacks = frozenset(flag.name for flag in FLAGS.values() if (flag.sets or flag.needs) not in known)
+    return Abilities(lacks, tuple(facts["compatibility_levels"]), facts["dla_cores"])
 
 
 def worker_settings(settings: Settings) -> dict[str, Any]:
-    """The fields that differ from their defaults, as plain data."""
-    defaults = Settings()
-    return {name: value for name, value in asdict(settings).items() if value != getattr(defaults, name)}
+    """Those not at their defaults, as plain data; under TensorRT's own name where it takes them as they are."""
+    plain = asdict(settings)
+    return {flag.sets or name: plain[name] for name, flag, _ in settings.given()}
 
 
 def _has_cuda_error(log: str, on_gpu: bool) -> bool:

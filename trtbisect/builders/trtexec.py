@@ -9,14 +9,13 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from trtbisect.builders import releases
 from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Gpu, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, find_program, last_line
-from trtbisect.builders.releases import release_of, spell_flags
 from trtbisect.builders.worker.facts import dotted_version
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.settings import Settings
+from trtbisect.settings import FLAGS, Settings, releases
+from trtbisect.settings.releases import release_of, spell_flags
 
 _HELP_TIMEOUT = 120
 _BANNER = re.compile(r"\[TensorRT[^\]\n]{0,10} v(\d{4,6})\]")
@@ -57,14 +56,10 @@ class TrtexecBuilder(Builder):
         toolchain = self.toolchain()
         release = release_of(toolchain.version)
         abilities = Abilities(
-            bf16="--bf16" in self._flags,
-            strong_typing="--stronglyTyped" in self._flags,
-            optimization_level="--builderOptimizationLevel" in self._flags,
-            dynamic_plugins="--dynamicPlugins" in self._flags,
+            lacks=frozenset(flag.name for flag in FLAGS.values() if flag.name_in(release) not in self._flags),
             compatibility_levels=releases.compatibility_levels(release),
             dla_cores=0 if toolchain.product == "TensorRT-RTX" else None,
             forced_sparsity=True,
-            layer_precisions="--layerPrecisions" in self._flags,
         )
         settings, notes = honour(settings, toolchain, abilities)
         workspace = dict(settings.pools).get("workspace", 0)
@@ -73,9 +68,6 @@ class TrtexecBuilder(Builder):
             notes.append(f"trtexec {toolchain.version} takes whole MiB, so the workspace is {math.ceil(workspace)}.")
         if problem := _name_problem(settings):
             raise InputError(problem)
-        for flag in spell_flags(settings, toolchain.version):
-            if (name := flag.partition("=")[0]) not in self._flags:
-                raise InputError(f"{self._program} has no {name}. Remove it, or use --python.")
         return settings, notes
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:

@@ -18,7 +18,7 @@ from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
 from trtbisect.cli.sweep import sweep
 from trtbisect.cli.versions import versions
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.flags import join_values
+from trtbisect.settings.parse import join_values
 from trtbisect.version import VERSION
 
 _TAKES_BUILD_FLAGS: dict[str, Any] = {"context_settings": {"ignore_unknown_options": True}}

@@ -13,7 +13,7 @@ from trtbisect.builders.choose import open_builder
 from trtbisect.cli.reduce import AsJson, Python, own_flags
 from trtbisect.cli.rows import print_rows
 from trtbisect.errors import InputError
-from trtbisect.flags import parse_flags
+from trtbisect.settings.parse import parse_flags
 
 if TYPE_CHECKING:
     from trtbisect.diagnose.doctor import Checkup

@@ -9,10 +9,11 @@ import typer
 from trtbisect import api
 from trtbisect.cli.progress import showing_progress
 from trtbisect.cli.summary import print_summary
-from trtbisect.flags import BUILD_FLAGS, parse_flags
+from trtbisect.settings import FLAGS
+from trtbisect.settings.parse import parse_flags
 
 BUILD_FLAGS_HELP = "\b\nBuild flags, spelled as trtexec spells them:\n" + "\n".join(
-    f"  {name + ('=' + flag.value if flag.value else ''):44} {flag.help}" for name, flag in BUILD_FLAGS.items()
+    f"  {flag.usage:44} {flag.help}" for flag in FLAGS.values()
 )
 
 Python = Annotated[Path | None, typer.Option(metavar="PATH", help="The interpreter that has TensorRT.")]

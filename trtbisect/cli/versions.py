@@ -12,7 +12,7 @@ import typer
 from trtbisect.api import model_path
 from trtbisect.cli.reduce import AsJson, ModelAndFlags, Timeout, own_flags
 from trtbisect.cli.rows import print_rows
-from trtbisect.flags import parse_flags
+from trtbisect.settings.parse import parse_flags
 
 if TYPE_CHECKING:
     from trtbisect.diagnose.versions import Comparison

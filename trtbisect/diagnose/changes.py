@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from trtbisect.builders.base import Toolchain
-from trtbisect.settings import Settings
+from trtbisect.settings import FLAGS, Settings
+from trtbisect.settings.flag import Flag
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 _AMPLE_WORKSPACE_MIB = 4096
@@ -62,39 +62,23 @@ def setting_changes(settings: Settings, toolchain: Toolchain) -> Iterator[Change
         for name, on in {**defaults, **dict(getattr(settings, field))}.items():
             switch = partial(_switched, field=field, name=name, on=not on, default=defaults.get(name))
             yield Change(f"{label} {name}", "off" if on else "on", switch, cautious=on)
-    yield Change(
-        "sparsity", "disable" if settings.sparsity else "enable", _set(sparsity=None if settings.sparsity else "enable")
-    )
-    current = 3 if settings.optimization_level is None else settings.optimization_level
-    for level in (3, 4, 2, 5, 1, 0):
-        if level != current:
-            edit = _set(optimization_level=None if level == 3 else level)
-            yield Change("optimization level", str(level), edit, cautious=level == 0)
-    yield Change("refit", "off" if settings.refit else "on", _set(refit=not settings.refit))
-    if settings.layer_precisions:
-        yield Change("layer precisions", "none", _set(layer_precisions=(), precision_constraints=None))
-    if settings.dla_core is not None and not settings.gpu_fallback:
-        yield Change("GPU fallback", "on", _set(gpu_fallback=True))
-    yield from _target_changes(settings, toolchain)
+    for name, flag in FLAGS.items():
+        yield from _listed_changes(name, flag, settings)
+    for target in toolchain.compute_capabilities:
+        if settings.compute_capabilities != (target,):
+            edit = partial(Settings.changed, name="compute_capabilities", value=(target,))
+            yield Change("compute capability", f"{target / 10:.1f}", edit, keeps_target=False)
 
 
-def _target_changes(settings: Settings, toolchain: Toolchain) -> Iterator[Change]:
-    targets: list[tuple[str, str, dict[str, Any]]] = [
-        ("compute capability", f"{target / 10:.1f}", {"compute_capabilities": (target,)})
-        for target in toolchain.compute_capabilities
-        if settings.compute_capabilities != (target,)
-    ]
-    if settings.hardware_compatibility:
-        targets.append(("hardware compatibility", "none", {"hardware_compatibility": None}))
-    if settings.dla_core is not None:
-        targets.append(("device", "GPU instead of DLA", {"dla_core": None, "gpu_fallback": False}))
-    return (Change(setting, value, _set(**fields), keeps_target=False) for setting, value, fields in targets)
-
-
-def _set(**fields: Any) -> Callable[[Settings], Settings]:
-    return lambda settings: replace(settings, **fields)
+def _listed_changes(name: str, flag: Flag, settings: Settings) -> Iterator[Change]:
+    varied, current = flag.varied, getattr(settings, name)
+    if varied and flag.requires in (None, *(other.name for _, other, _ in settings.given())):
+        for shown, value in varied.values.items():
+            if value != current and shown != str(current):
+                edit = partial(Settings.changed, name=name, value=value)
+                yield Change(varied.label, shown, edit, varied.keeps_target, shown == varied.cautious)
 
 
 def _switched(settings: Settings, field: str, name: str, on: bool, default: bool | None) -> Settings:
     others = tuple(choice for choice in getattr(settings, field) if choice[0] != name)
-    return _set(**{field: others if on == default else (*others, (name, on))})(settings)
+    return settings.changed(field, others if on == default else (*others, (name, on)))

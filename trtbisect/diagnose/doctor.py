@@ -58,7 +58,7 @@ def examine(builder: Builder, settings: Settings, *, with_stress: bool = False) 
     checkup = Checkup(read_driver())
     chosen = canary_settings(settings)
     checkup.notes += [
-        f"{flag} has no bearing on the canaries." for flag in settings.flags() if flag not in chosen.flags()
+        f"{flag} has no effect on the test builds." for flag in settings.flags() if flag not in chosen.flags()
     ]
     with closing(builder):
         try:

@@ -34,7 +34,7 @@ def complete_shapes(graph: GraphProto, given: Sequence[ShapeRange]) -> tuple[tup
         elif shape is None:
             continue
         elif shape.min == shape.opt == shape.max == dims:
-            notes.append(f"The input {name!r} is static, so its shape flags have no bearing.")
+            notes.append(f"The input {name!r} is static, so its shape flags have no effect.")
         elif _gives_values(value, shape) or _fits(dims, shape):
             shapes.append(shape)
         else:

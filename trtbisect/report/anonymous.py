@@ -106,16 +106,14 @@ class _Prover:
 
 
 def _renamed(settings: Settings, disguised: Disguised) -> Settings:
-    nodes, precisions = disguised.names["node"], dict[str, str]()
-    for layer, precision in settings.layer_precisions:
-        if layer == "*":
-            precisions[layer] = precision
-        elif layer in nodes:
-            precisions[nodes[layer]] = precision
-        else:
-            for real in filter(lambda name: fnmatchcase(name, layer.replace("[", "[[]")), nodes):
-                precisions.setdefault(nodes[real], precision)
-    return replace(settings, layer_precisions=tuple(precisions.items()), calibration=None)
+    nodes = disguised.names["node"]
+
+    def neutral(layer: str) -> list[str]:
+        if layer == "*" or layer in nodes:
+            return [nodes.get(layer, layer)]
+        return [name for real, name in nodes.items() if fnmatchcase(real, layer.replace("[", "[[]"))]
+
+    return settings.with_layers(neutral).only(lambda flag: flag.value.shareable or flag.names in ("inputs", "layers"))
 
 
 def anonymous_diagnosis(diagnosis: Diagnosis, real: Repro, anonymous: Anonymous, names: Mapping[str, str]) -> Diagnosis:

@@ -6,16 +6,18 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from trtbisect.builders.base import Toolchain
-from trtbisect.builders.releases import spell_flags, unwritable_name
 from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PREVIEWS
 from trtbisect.errors import InputError
 from trtbisect.failure.model import STAGES_AFTER_BUILD, Failure
-from trtbisect.flags import parse_flags
 from trtbisect.report.values import SavedValues
 from trtbisect.settings import Settings
+from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.releases import spell_flags, unwritable_name
+from trtbisect.settings.values import BOUNDS
 
 _DATA_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -113,7 +115,7 @@ def _polygraphy_step(
     else:
         action = ["convert", model, "--convert-to", "trt", "-o", "repro.engine"]
     lacking = {
-        "the I/O formats": settings.input_formats or settings.output_formats,
+        **{flag.name: True for name, flag, _ in settings.given() if not flag.polygraphy and name != "device"},
         "the DLA core": settings.dla_core,
         "forced sparsity": settings.sparsity == "force",
         "trtexec's made-up int8 ranges": settings.int8 and not settings.calibration,
@@ -125,46 +127,35 @@ def _polygraphy_step(
 
 
 def _polygraphy_flags(toolchain: Toolchain, settings: Settings) -> list[str]:
-    switches = {
-        # Polygraphy turns TF32 off unless told, except on TensorRT-RTX.
-        "--tf32": not settings.no_tf32 and toolchain.product != "TensorRT-RTX",
-        "--fp16": settings.fp16,
-        "--bf16": settings.bf16,
-        "--int8": settings.int8,
-        "--strongly-typed": settings.strongly_typed,
-        "--refittable": settings.refit,
-        "--sparse-weights": settings.sparsity in ("enable", "force"),
-        "--use-dla": settings.dla_core is not None,
-        "--allow-gpu-fallback": settings.gpu_fallback,
-    }
-    level = settings.hardware_compatibility
-    values: dict[str, Iterable[object]] = {
-        "--pool-limit": [f"{POOLS[pool].lower()}:{int(mib * 2**20)}" for pool, mib in settings.pools],
-        "--builder-optimization-level": [settings.optimization_level],
-        "--hardware-compatibility-level": [level and COMPATIBILITY_LEVELS.get(level)],
-        "--compute-capabilities": [f"{capability / 10:.1f}" for capability in settings.compute_capabilities],
-        "--plugins": [*settings.static_plugins, *settings.dynamic_plugins],
-        "--calibration-cache": [settings.calibration],
-        "--precision-constraints": [settings.precision_constraints],
-        "--layer-precisions": [
-            f"{layer}:{_DATA_TYPES.get(dtype, dtype)}" for layer, dtype in settings.layer_precisions if "*" not in layer
-        ],
-    }
-    for bound in ("min", "opt", "max"):
+    # Polygraphy turns TF32 off unless told, except on TensorRT-RTX.
+    flags: dict[str, list[str]] = {"--tf32": []} if not settings.no_tf32 and toolchain.product != "TensorRT-RTX" else {}
+    for name, flag, value in replace(settings, no_tf32=False, shapes=()).given():
+        if flag.polygraphy and (arguments := _polygraphy_arguments(name, value, toolchain)) is not None:
+            flags.setdefault(flag.polygraphy, []).extend(arguments)
+    for bound in BOUNDS if settings.shapes else ():
         spelled = [f"{shape.name}:[{','.join(map(str, getattr(shape, bound)))}]" for shape in settings.shapes]
-        values[f"--trt-{bound}-shapes"] = spelled
-    flags = [flag for flag, on in switches.items() if on]
-    for flag, given in values.items():
-        if arguments := [str(value) for value in given if value is not None]:
-            flags += [flag, *arguments]
-    # These two take the whole set, not changes to the default one.
-    if settings.tactic_sources:
-        sources = {**toolchain.tactic_sources, **dict(settings.tactic_sources)}
-        flags += ["--tactic-sources", *(name for name, on in sources.items() if on)]
-    if settings.previews:
-        previews = {**toolchain.previews, **dict(settings.previews)}
-        flags += ["--preview-features", *(_preview_member(name) for name, on in previews.items() if on)]
-    return flags
+        flags[f"--trt-{bound}-shapes"] = spelled
+    return [word for flag, arguments in flags.items() for word in (flag, *arguments)]
+
+
+def _polygraphy_arguments(name: str, value: Any, toolchain: Toolchain) -> list[str] | None:
+    """None leaves the flag out."""
+    match name:
+        case "pools":
+            return [f"{POOLS[pool].lower()}:{int(mib * 2**20)}" for pool, mib in value]
+        case "tactic_sources":  # This and the next take the whole set, not changes to the default one.
+            return [source for source, on in {**toolchain.tactic_sources, **dict(value)}.items() if on]
+        case "previews":
+            return [_preview_member(feature) for feature, on in {**toolchain.previews, **dict(value)}.items() if on]
+        case "hardware_compatibility":
+            return [COMPATIBILITY_LEVELS.get(value, "NONE")]
+        case "compute_capabilities":
+            return [f"{capability / 10:.1f}" for capability in value]
+        case "layer_precisions":
+            return [f"{layer}:{_DATA_TYPES.get(dtype, dtype)}" for layer, dtype in value if "*" not in layer] or None
+        case "sparsity" | "dla_core":
+            return None if value == "disable" else []
+    return [] if value is True else list(value) if isinstance(value, tuple) else [str(value)]
 
 
 def _preview_member(name: str) -> str:

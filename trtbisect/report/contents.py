@@ -114,8 +114,7 @@ class Contents:
         )
         self.environment = [(label, scrub(value)) for label, value in environment(toolchain, main.settings)]
         self.warnings = list(map(scrub, toolchain.warnings))
-        self.side_files = sorted({*main.settings.static_plugins, *main.settings.dynamic_plugins})
-        self.side_files += filter(None, [main.settings.calibration])
+        self.side_files = list(dict.fromkeys(main.settings.side_files()))
         # A cause that the full model gave can print its names and weights.
         self.releases = [replace(one, cause="" if shared.anonymous else scrub(one.cause)) for one in releases]
         if not any(release.name == toolchain.name for release in releases):

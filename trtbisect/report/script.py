@@ -25,12 +25,7 @@ _USAGE = """\
 def repro_script(settings: Settings, timeout: float | None, summary: str, stage: str = "build") -> str:
     """The script goes at least as far as `stage`."""
     runs, compares = stage in STAGES_AFTER_BUILD, stage == "accuracy"
-    data = worker_settings(settings)
-    for key in ("static_plugins", "dynamic_plugins"):
-        if key in data:
-            data[key] = tuple(map(os.path.basename, data[key]))
-    if "calibration" in data:
-        data["calibration"] = os.path.basename(data["calibration"])
+    data = worker_settings(settings.with_files(os.path.basename))
     imports, code = _worker_code(_PARTS + _RUN_PARTS if runs else _PARTS)
     # The fixed lines come first: Python obeys a "coding:" comment in the first two.
     header = ["#!/usr/bin/env python3", "# Reproduces a TensorRT failure. Written by trtbisect.", "#"]

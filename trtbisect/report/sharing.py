@@ -54,15 +54,7 @@ class Shared:
 
     def settings(self, settings: Settings) -> Settings:
         """For display: with file names in place of paths."""
-        return replace(
-            settings,
-            static_plugins=tuple(map(self._file_name, settings.static_plugins)),
-            dynamic_plugins=tuple(map(self._file_name, settings.dynamic_plugins)),
-            calibration=settings.calibration and self._file_name(settings.calibration),
-        )
-
-    def _file_name(self, path: str) -> str:
-        return self.file_names.get(path, os.path.basename(path))
+        return settings.with_files(lambda path: self.file_names.get(path, os.path.basename(path)))
 
 
 def share_real(findings: Findings, folder: Folder) -> Shared:

@@ -14,8 +14,9 @@ from functools import cache
 from pathlib import Path
 
 from trtbisect.errors import InputError
-from trtbisect.flag_values import shown, suggestion
-from trtbisect.flags import join_values, parse_flags
+from trtbisect.settings import FLAGS
+from trtbisect.settings.parse import BUILD_FLAGS, join_values, parse_flags
+from trtbisect.settings.values import LIBRARY, shown, suggestion
 from trtbisect.sweep.cells import BuilderSpec, Cell, Key
 from trtbisect.sweep.table import Table
 from trtbisect.text import read_text
@@ -32,7 +33,6 @@ _TOP_KEYS = ("version", "models", "exclude", "timeout", "budget", "max_groups", 
 _BUILDER_KEYS = ("python", "trtexec", "device", "resources")
 _SELECTORS = ("models", "builders", "configs")
 _OVERRIDE_KEYS = (*_SELECTORS, "flags", "timeout", "skip", "expect_failure")
-_FILE_FLAGS = ("--plugins", "--staticPlugins", "--dynamicPlugins", "--calib")
 
 
 @dataclass(frozen=True)
@@ -193,10 +193,11 @@ def _flags(table: Table, key: str, folder: Path, notes: list[str]) -> tuple[str,
 def _anchored(flag: str, folder: Path) -> str:
     """A bare name that is not beside the manifest is left for the library search."""
     name, _, value = flag.partition("=")
-    if name not in _FILE_FLAGS or not value:
+    row = FLAGS.get(BUILD_FLAGS.get(name, ""))
+    if not (row and row.names == "files" and value):
         return flag
     path = folder / os.path.expanduser(value)
-    return f"{name}={path}" if "/" in value or name == "--calib" or path.exists() else flag
+    return f"{name}={path}" if "/" in value or row.value is not LIBRARY or path.exists() else flag
 
 
 def _override(table: Table, folder: Path, builders: list[str], configs: list[str], notes: list[str]) -> _Override:

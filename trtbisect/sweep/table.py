@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtbisect.errors import InputError
-from trtbisect.flag_values import shown, suggestion
+from trtbisect.settings.values import shown, suggestion
 
 
 class Table:

@@ -59,21 +59,24 @@ def preview_features(trt: Any) -> dict[str, Any]:
 
 def builder_flags(trt: Any, settings: dict[str, Any]) -> list[str]:
     best, dla, fallback = settings.get("best"), "dla_core" in settings, settings.get("gpu_fallback")
-    int8 = settings.get("int8") or best
+    int8 = settings.get("BuilderFlag.INT8") or best
     constraints = settings.get("precision_constraints")
     weakly_typed = not is_strongly_typed(trt, settings)
     wanted = {
-        "FP16": settings.get("fp16") or best or (dla and weakly_typed and not int8),
-        "BF16": settings.get("bf16") or (best and "BF16" in members(trt, "BuilderFlag")),
+        "FP16": best or (dla and weakly_typed and not int8),
+        "BF16": best and "BF16" in members(trt, "BuilderFlag"),
         "INT8": int8,
-        "REFIT": settings.get("refit"),
         "SPARSE_WEIGHTS": settings.get("sparsity") == "enable",
         "OBEY_PRECISION_CONSTRAINTS": constraints == "obey",
         "PREFER_PRECISION_CONSTRAINTS": constraints == "prefer" or (dla and weakly_typed and constraints != "obey"),
         "GPU_FALLBACK": dla and fallback,
         "DIRECT_IO": dla and not fallback,
     }
-    return [name for name, on in wanted.items() if on]
+    return [name for name, on in {**wanted, **attributes_of("BuilderFlag", settings)}.items() if on]
+
+
+def attributes_of(owner: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(owner + ".")}
 
 
 def configure_builder(trt: Any, config: Any, settings: dict[str, Any]) -> None:
@@ -87,8 +90,8 @@ def configure_builder(trt: Any, config: Any, settings: dict[str, Any]) -> None:
         config.set_tactic_sources(sources | bit if on else sources & ~bit)
     for name, on in settings.get("previews", ()):
         config.set_preview_feature(preview_features(trt)[name], on)
-    if "optimization_level" in settings:
-        config.builder_optimization_level = settings["optimization_level"]
+    for name, value in attributes_of("IBuilderConfig", settings).items():
+        setattr(config, name, value)
     if settings.get("hardware_compatibility") in COMPATIBILITY_LEVELS:
         level = COMPATIBILITY_LEVELS[settings["hardware_compatibility"]]
         config.hardware_compatibility_level = member(trt, "HardwareCompatibilityLevel", level)

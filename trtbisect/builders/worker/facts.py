@@ -18,6 +18,7 @@ NVIDIA_LIBRARIES = (
     *("libnvinfer", "libnvonnx", "libtensorrt", "libmyelin", "libnvrtc", "libnvdla"),
     *("libcuda", "libcudnn", "libcublas", "libcudla"),
 )
+SETTING_OWNERS = ("BuilderFlag", "IBuilderConfig", "IPluginRegistry", "NetworkDefinitionCreationFlag")
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 
 
@@ -68,10 +69,7 @@ def describe(session: Session) -> dict[str, Any]:
         "compute_capabilities": [int(name[2:]) for name in members(trt, "ComputeCapability") if name[2:].isdigit()],
         "compatibility_levels": [level for level, name in COMPATIBILITY_LEVELS.items() if name in levels],
         "dla_cores": session.builder.num_DLA_cores,
-        "bf16": "BF16" in members(trt, "BuilderFlag"),
-        "strong_typing": "STRONGLY_TYPED" in members(trt, "NetworkDefinitionCreationFlag"),
-        "optimization_level": hasattr(config, "builder_optimization_level"),
-        "dynamic_plugins": hasattr(session.builder, "get_plugin_registry"),
+        "names": [f"{owner}.{name}" for owner in SETTING_OWNERS for name in dir(getattr(trt, owner))],
     }
 
 

@@ -1,4 +1,4 @@
-"""How each release's trtexec wants its flags. A version is as in Toolchain; TensorRT-RTX's begin with 1."""
+"""How each release's trtexec wants its flags. TensorRT-RTX's versions begin with 1."""
 
 from __future__ import annotations
 
@@ -7,26 +7,24 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from trtbisect.builders.base import Toolchain
-from trtbisect.flag_values import MIB_PER_UNIT, SIZE, mebibytes
-from trtbisect.settings import Settings, spell_mib
+from trtbisect.settings.flag import LATEST, Release
+from trtbisect.settings.table import FLAGS, Settings
+from trtbisect.settings.values import MIB_PER_UNIT, SIZE, mebibytes, spell_mib
 
-Release = tuple[int, int]
-_LATEST = (99, 0)
 # Each name with the first release that has it and the first that no longer does.
 _TACTIC_SOURCES = {
     "CUBLAS": ((8, 0), (11, 0)),
     "CUBLAS_LT": ((8, 0), (11, 0)),
     "CUDNN": ((8, 0), (11, 0)),
-    "EDGE_MASK_CONVOLUTIONS": ((8, 4), _LATEST),
-    "JIT_CONVOLUTIONS": ((8, 5), _LATEST),
+    "EDGE_MASK_CONVOLUTIONS": ((8, 4), LATEST),
+    "JIT_CONVOLUTIONS": ((8, 5), LATEST),
 }
 _PREVIEWS = {
     "fasterDynamicShapes0805": ((8, 5), (10, 0)),
     "disableExternalTacticSourcesForCore0805": ((8, 5), (10, 0)),
     "profileSharing0806": ((8, 6), (11, 0)),
-    "aliasedPluginIO1003": ((10, 3), _LATEST),
-    "runtimeActivationResize": ((10, 10), _LATEST),
+    "aliasedPluginIO1003": ((10, 3), LATEST),
+    "runtimeActivationResize": ((10, 10), LATEST),
     "multiDeviceRuntime": ((10, 16), (11, 0)),
 }
 _POOLS = {
@@ -79,13 +77,11 @@ def spell_flags(settings: Settings, version: str | None) -> list[str]:
     release = release_of(version)
     sources = tactic_sources(release)
     settings = replace(
-        settings,
+        settings.only(lambda flag: release < flag.until),
         tactic_sources=tuple((name, on) for name, on in settings.tactic_sources if on or name in sources),
         input_formats=tuple(_io_format(spec, release) for spec in settings.input_formats),
         output_formats=tuple(_io_format(spec, release) for spec in settings.output_formats),
     )
-    if release >= (11, 0):
-        settings = replace(settings, fp16=False, bf16=False, int8=False, best=False, strongly_typed=False)
     if release < (10, 0):
         settings = replace(settings, shapes=tuple(shape for shape in settings.shapes if shape.opt))
     workspace = dict(settings.pools).get("workspace")
@@ -93,7 +89,8 @@ def spell_flags(settings: Settings, version: str | None) -> list[str]:
         flags = [*settings.with_pool("workspace", None).flags(), f"--workspace={math.ceil(workspace)}"]
     else:
         flags = settings.flags()
-    return [re.sub("^--staticPlugins=", "--plugins=", flag) for flag in flags] if release < (8, 6) else flags
+    names = {flag.name: flag.name_in(release) for flag in FLAGS.values()}
+    return [names.get(name, name) + equals + value for name, equals, value in (flag.partition("=") for flag in flags)]
 
 
 def unwritable_name(settings: Settings) -> str | None:
@@ -106,9 +103,9 @@ def _io_format(spec: str, release: Release) -> str:
     return layouts if release >= (11, 0) else f"{dtype or 'fp32'}:{layouts}"
 
 
-def size_warnings(written_sizes: Sequence[tuple[str, str, str]], toolchain: Toolchain, pasted: bool) -> list[str]:
-    """For the trtexec of this TensorRT; or, for a pasted command whose trtexec is unknown, for 8 and for 10."""
-    versions = [toolchain.version] if toolchain.product == "TensorRT" else ["8.6", "10.1"] * pasted
+def size_warnings(written_sizes: Sequence[tuple[str, str, str]], classic: str | None, pasted: bool) -> list[str]:
+    """For the trtexec of the `classic` version in use; or, for a pasted command, for 8 and for 10."""
+    versions = [classic] if classic else ["8.6", "10.1"] * pasted
     return [warning for version in versions for warning in misread_sizes(written_sizes, version)]
 
 

@@ -1,13 +1,15 @@
-"""Reads the values of build flags. A ValueError's message is for the user and follows the flag's name."""
+"""The types of value that build flags take. A ValueError's message is for the user and follows the flag's name."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from trtbisect.errors import InputError
-from trtbisect.settings import Dims, ShapeRange
+from trtbisect.settings.flag import Dims, ShapeRange, ValueType
 
 POOLS = ("workspace", "dlaSRAM", "dlaLocalDRAM", "dlaGlobalDRAM", "tacticSharedMem")
 TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
@@ -16,6 +18,7 @@ FORMATS = (
     *("chw", "chw2", "chw4", "chw16", "chw32", "cdhw32"),
     *("hwc", "hwc8", "hwc16", "dhwc", "dhwc8", "dla_linear", "dla_hwc4"),
 )
+BOUNDS = ("min", "opt", "max")
 SIZE = re.compile(r"(?P<number>(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?) ?(?P<unit>[KMGT](?:i?B)?|B|)", re.I | re.A)
 MIB_PER_UNIT = {"": 1.0, "B": 2.0**-20, "K": 2.0**-10, "M": 1.0, "G": 2.0**10, "T": 2.0**20}
 
@@ -50,7 +53,7 @@ def one_of(text: str, choices: Sequence[str]) -> str:
     raise ValueError(f"{shown(text)} is not one of {', '.join(choices)}. {suggestion(text, choices)}".rstrip())
 
 
-def whole_number(text: str, most: int = 1023) -> int:
+def _whole_number(text: str, most: int) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) > most:
         raise ValueError(f"{shown(text)} is not a whole number from 0 to {most}.")
     return int(text)
@@ -74,17 +77,12 @@ def pool_sizes(text: str) -> Iterator[tuple[str, str]]:
         yield one_of(pool, POOLS), size
 
 
-def tactic_sources(text: str) -> list[tuple[str, bool]]:
+def _tactic_sources(text: str) -> list[tuple[str, bool]]:
     choices = [("CUBLAS_LT" if name.upper() == "CUBLASLT" else name, on) for name, on in _signed(text)]
     return [(one_of(name, TACTIC_SOURCES), on) for name, on in choices]
 
 
-def previews(text: str) -> list[tuple[str, bool]]:
-    """Each release has its own features, so the builder checks the names."""
-    return list(_signed(text))
-
-
-def compute_capabilities(text: str) -> tuple[int, ...]:
+def _compute_capabilities(text: str) -> tuple[int, ...]:
     found = []
     for entry in _items(text):
         match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", entry, re.I)
@@ -94,7 +92,7 @@ def compute_capabilities(text: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def io_formats(text: str) -> tuple[str, ...]:
+def _io_formats(text: str) -> tuple[str, ...]:
     """Each is `type:format+format`, or the formats alone as on TensorRT 11."""
     specs = []
     for entry in _items(text):
@@ -104,11 +102,11 @@ def io_formats(text: str) -> tuple[str, ...]:
     return tuple(specs)
 
 
-def layer_precisions(text: str) -> list[tuple[str, str]]:
+def _layer_types(text: str) -> list[tuple[str, str]]:
     return [(name, one_of(dtype, TYPES)) for name, dtype in _entries(text, _ENTRY_WITH_COMMAS, "Conv_1:fp32")]
 
 
-def shapes(text: str) -> Iterator[tuple[str, Dims]]:
+def _shapes(text: str) -> Iterator[tuple[str, Dims]]:
     for name, dims in _entries(text, _PLAIN_ENTRY, "input:1x3x224x224"):
         if dims.strip() == "scalar":
             yield name, ()
@@ -118,7 +116,7 @@ def shapes(text: str) -> Iterator[tuple[str, Dims]]:
             raise ValueError(f"{shown(dims)} is not a shape for {shown(name)}. Write it like 1x3x224x224, or scalar.")
 
 
-def shape_range(name: str, bounds: Mapping[str, Dims]) -> ShapeRange:
+def _shape_range(name: str, bounds: Mapping[str, Dims]) -> ShapeRange:
     """Fills in the bounds that were left out as trtexec does. "run" is the shape from --shapes."""
     opt = next(bounds[bound] for bound in ("opt", "max", "min", "run") if bound in bounds)
     low, high = bounds.get("min", opt), bounds.get("max", opt)
@@ -134,20 +132,20 @@ def shape_range(name: str, bounds: Mapping[str, Dims]) -> ShapeRange:
     return ShapeRange(name, low, opt, high)
 
 
-def existing_file(text: str) -> str:
+def _existing_file(text: str) -> str:
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.isfile(path):
         raise ValueError(f"{shown(text)} is not a file. Check the path.")
     return path
 
 
-def library(text: str) -> str:
+def _library(text: str) -> str:
     """A bare name that is not in this folder is looked for where the loader would look."""
     if "/" not in text and not os.path.isfile(text):
         system = ["/usr/local/lib", f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib"]
         folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *system]
         text = next(filter(os.path.isfile, (os.path.join(folder, text) for folder in folders)), text)
-    return existing_file(text)
+    return _existing_file(text)
 
 
 def _items(text: str) -> list[str]:
@@ -170,3 +168,58 @@ def _entries(text: str, unquoted: re.Pattern[str], example: str) -> Iterator[tup
             raise ValueError(f"{shown(text[position:])} is not like {example}. Put a name with a comma in '...'.")
         yield match["name"], match["value"]
         position = match.end()
+
+
+def spell_mib(size: float) -> str:
+    """A size as trtexec reads it on every release: no unit, no exponent."""
+    return f"{size:.20f}".rstrip("0").rstrip(".") if size < 1e-4 else repr(float(size)).removesuffix(".0")
+
+
+class _Shapes(ValueType):
+    """Four flags make up one setting."""
+
+    def combined(self, given: Sequence[tuple[str, Any]]) -> tuple[ShapeRange, ...]:
+        bounds: dict[str, dict[str, Dims]] = {}
+        for flag, entries in given:
+            for name, dims in entries:
+                bounds.setdefault(name, {})["run" if flag == "--shapes" else flag[2:5]] = dims
+        return tuple(_shape_range(name, known) for name, known in bounds.items())
+
+    def spelled(self, name: str, value: Sequence[ShapeRange]) -> list[str]:
+        def entry(shape: ShapeRange, bound: str) -> str:
+            quote = "'" * ("," in shape.name)
+            return f"{quote}{shape.name}{quote}:{'x'.join(map(str, getattr(shape, bound))) or 'scalar'}"
+
+        return [f"--{bound}Shapes={','.join(entry(shape, bound) for shape in value)}" for bound in BOUNDS]
+
+
+def number(most: int = 1023) -> ValueType:
+    return ValueType(f"0..{most}" if most < 10 else "N", partial(_whole_number, most=most), shareable=True)
+
+
+def choice(*choices: str) -> ValueType:
+    return ValueType("|".join(choices), partial(one_of, choices=choices), shareable=True)
+
+
+def _sign(change: tuple[str, bool]) -> str:
+    return ("+" if change[1] else "-") + change[0]
+
+
+SWITCH = ValueType(None, lambda _: True, shareable=True)
+POOL_SIZES = ValueType(
+    "POOL:SIZE,...",
+    lambda text: [(pool, mebibytes(size)) for pool, size in pool_sizes(text)],
+    lambda entry: f"{entry[0]}:{spell_mib(entry[1])}",
+    "pairs",
+    shareable=True,
+)
+TACTIC_CHANGES = ValueType("+NAME,-NAME", _tactic_sources, _sign, "pairs", shareable=True)
+# Each release has its own features, so the builder checks the names.
+PREVIEW_CHANGES = ValueType("+NAME,-NAME", lambda text: list(_signed(text)), _sign, "pairs", shareable=True)
+COMPUTE_CAPABILITIES = ValueType("75,86,...", _compute_capabilities, form="set", shareable=True)
+IO_FORMATS = ValueType("TYPE:FORMAT,...", _io_formats, form="list", shareable=True)
+LAYER_TYPES = ValueType("LAYER:TYPE,...", _layer_types, ":".join, "pairs")
+SHAPES = _Shapes("NAME:1x3x8,...", lambda text: list(_shapes(text)), form="list")
+FILE = ValueType("FILE", _existing_file)
+# A report never shows a file's path, and an anonymous one gives it a neutral name.
+LIBRARY = ValueType("LIBRARY", _library, form="repeated", shareable=True)

@@ -6,11 +6,11 @@ import time
 import onnx
 
 from trtbisect import api
-from trtbisect.bisect.meter import Meter
-from trtbisect.builders.base import Builder, Outcome, Toolchain
+from trtbisect.builders.base import Builder, Ending, Outcome, Toolchain
 from trtbisect.graph.protos import all_nodes
 from trtbisect.options import Options
 from trtbisect.settings.parse import parse_flags
+from trtbisect.trials.meter import Meter
 
 ERROR = "[E] [planner.cpp::plan::7] Error Code 2: Internal Error (Assertion {} failed. )\n"
 CLASSIC = Toolchain(
@@ -49,8 +49,8 @@ class FakeBuilder(Builder):
         if isinstance(verdict, Outcome):
             return verdict
         if not verdict:
-            return Outcome(True, "build", "", 0.05)
-        return Outcome(False, "build", ERROR.format("planted" if verdict is True else verdict), 0.05)
+            return Outcome(Ending.PASSED, "build", "", 0.05)
+        return Outcome(Ending.FAILED, "build", ERROR.format("planted" if verdict is True else verdict), 0.05)
 
 
 def reduce_with(builder, model, folder, flags=(), budget=None, progress=None, **options):

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from trtbisect.builders.base import Builder, Outcome, Toolchain
+from trtbisect.accuracy.tensors import load_npz, save_npz
+from trtbisect.builders.base import Builder, Ending, Outcome, Toolchain
 from trtbisect.builders.worker.arrays import ELEMENTS
-from trtbisect.diagnose.tensors import load_npz, save_npz
 
 
 def run_model(model, inputs):
@@ -62,15 +62,15 @@ class OnnxRuntimeBuilder(Builder):
     def build(self, request, cancel=None):
         self.requests.append(request)
         if request.goal != "run":
-            return Outcome(True, "build", "", 0.1)
+            return Outcome(Ending.PASSED, "build", "", 0.1)
         model = onnx.load(request.model)
         inputs = load_npz(request.inputs) if request.inputs else None
         if fault := self._fault(model, inputs):
-            return Outcome(False, fault[0], f"[E] {fault[1]}\n", 0.1)
+            return Outcome(Ending.FAILED, fault[0], f"[E] {fault[1]}\n", 0.1)
         if request.outputs:
             save_npz(request.outputs, run_in_fp16(model, inputs, request.settings.fp16))
         noise = "[TRT] [E] Error Code: 9: Skipping tactic 0x1 due to exception Cask convolution execution\n"
-        return Outcome(True, "run", noise, 0.1)
+        return Outcome(Ending.PASSED, "run", noise, 0.1)
 
 
 class ChoosingBuilder(OnnxRuntimeBuilder):

@@ -29,23 +29,23 @@ from tests.standin_runtime import (
     session_with,
 )
 from trtbisect import api
-from trtbisect.bisect.meter import Meter
+from trtbisect.accuracy.reference import Reference
+from trtbisect.accuracy.tensors import load_npz, mismatches, save_npz
 from trtbisect.builders.worker import execute
 from trtbisect.builders.worker.arrays import Tensor, read_tensors
 from trtbisect.builders.worker.replay import difference_of
 from trtbisect.cli.app import run
 from trtbisect.cli.summary import print_summary
-from trtbisect.diagnose.reference import Reference
-from trtbisect.diagnose.tensors import load_npz, mismatches, save_npz
 from trtbisect.errors import InputError
 from trtbisect.failure.reader import read_failure
 from trtbisect.graph.cut import cut
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.resize import shrink
-from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
 from trtbisect.options import Options
 from trtbisect.settings.parse import parse_flags
+from trtbisect.trials.meter import Meter
+from trtbisect.trials.runtime import Runtime
 
 ILLEGAL = "CUDA error 700 in cuCtxSynchronize: an illegal memory access was encountered"
 

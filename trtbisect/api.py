@@ -7,22 +7,21 @@ model's build, and only then imports the pipeline.
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtbisect.bisect.meter import Meter, Progress
-from trtbisect.builders.base import Builder, Outcome, Request
+from trtbisect.builders.base import Builder
 from trtbisect.builders.choose import open_builder
 from trtbisect.errors import InputError
 from trtbisect.files import writing_to
 from trtbisect.options import Options
 from trtbisect.report.folder import claimed
 from trtbisect.settings.parse import ParsedFlags, parse_flags
+from trtbisect.trials.head_start import start_early
+from trtbisect.trials.meter import Meter, Progress
 
 StrPath = str | os.PathLike[str]
 _EXIT_CODES = {"reduced": 0, "builds": 3, "environment": 4, "partial": 5}
@@ -78,7 +77,7 @@ def reduce(
         raise InputError("flags must be a list of arguments, such as ['--fp16'], not one string")
     logged_failure, parsed = None, parse_flags(flags)
     if from_log is not None:
-        from trtbisect.diagnose.explain import read_log
+        from trtbisect.explain import read_log
 
         reading = read_log(Path(from_log))
         logged_failure = reading.failure
@@ -107,17 +106,19 @@ def reduce(
         load_inputs=None if load_inputs is None else Path(load_inputs),
         logged_failure=logged_failure,
     )
-    meter = Meter(budget, progress)
-    builder = open_builder(options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes)
-    return run_job(options, builder, meter)
+    return run_job(options, meter=Meter(budget, progress))
 
 
-def run_job(options: Options, builder: Builder, meter: Meter) -> Result:
-    """The main job on a given builder, which it closes."""
+def run_job(options: Options, builder: Builder | None = None, meter: Meter | None = None) -> Result:
+    """The main job. It closes the builder, which by default is the one that the options name."""
+    meter = meter or Meter(options.budget)
+    builder = builder or open_builder(
+        options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes
+    )
     with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
-        head_start: Future[Future[Outcome] | None] = Future()
-        resuming = folder.journal.exists()
-        threading.Thread(target=_start_early, args=(options, builder, resuming, head_start), daemon=True).start()
+        starts_whole = not (folder.journal.exists() or options.logged_failure or options.check)
+        model = options.model if starts_whole and options.goal == "build" else None
+        head_start = start_early(builder, model, options.flags.settings, options.timeout, options.jobs)
         from trtbisect.pipeline import Pipeline
 
         return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
@@ -130,27 +131,3 @@ def model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:
     if not named and parsed.model is None:
         raise InputError("no model was given; run trtbisect MODEL.onnx")
     return Path(named[0] if named else parsed.model or "")
-
-
-def _start_early(options: Options, builder: Builder, resuming: bool, answer: Future[Future[Outcome] | None]) -> None:
-    """Builds the user's file as it is, if that is what the baseline will be. `answer` gets the build, or None."""
-    build: Future[Outcome] = Future()
-    try:
-        # `accept` waits for the first worker, which takes seconds on a GPU; but only it knows which GPU to use.
-        if options.flags.settings.device is None:
-            builder.warm(options.jobs or builder.default_jobs())
-        settings, _ = builder.accept(options.flags.settings)
-        builder.warm(options.jobs or builder.default_jobs())
-        needs_graph = builder.toolchain().needs_rewrite(settings) or any("*" in s.name for s in settings.shapes)
-        if resuming or needs_graph or options.logged_failure or options.check or not options.model.is_file():
-            return
-        if options.goal == "run":  # It needs the values to run on.
-            return
-        answer.set_result(build)
-        verbose = builder.toolchain().is_worth_verbose(settings)
-        build.set_result(builder.build(Request(options.model, settings, options.timeout, verbose=verbose)))
-    except Exception as error:  # The pipeline meets the same error, through the build or by asking the builder.
-        build.set_exception(error)
-    finally:
-        if not answer.done():
-            answer.set_result(None)

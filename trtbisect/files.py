@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from trtbisect.errors import InputError
 
+Json = dict[str, Any]
 _CHUNK_BYTES = 16 << 20
 
 
@@ -28,6 +31,10 @@ def replacing(target: Path) -> Iterator[Path]:
 def write_file(target: Path, content: str | bytes) -> None:
     with replacing(target) as draft:
         draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def write_json(target: Path, document: Json) -> None:
+    write_file(target, json.dumps(document, indent=2) + "\n")
 
 
 @contextmanager

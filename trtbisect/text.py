@@ -1,4 +1,4 @@
-"""Reads users' text files, however they were saved."""
+"""Reads users' text files, however they were saved, and fits text into messages."""
 
 from __future__ import annotations
 
@@ -85,3 +85,15 @@ def _decoder_for(data: bytes) -> codecs.IncrementalDecoder | None:
 def visible(text: str) -> str:
     """Spells out the characters that would hide or reorder text, such as NUL and a right-to-left override."""
     return _BEYOND_PLAIN.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def listed(items: list[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from tests.builders.support import launcher, relu, script, settings
-from trtbisect.builders.base import Request
+from trtbisect.builders.base import Ending, Request
 from trtbisect.errors import InputError
 from trtbisect.failure.reader import read_failure
 from trtbisect.settings import Settings, ShapeRange
@@ -20,20 +20,19 @@ def named(name):
         ("exit 1", [], [], "failed"),
         ("echo fine", ["boom"], [], "passed"),
         ("echo boom", ["other", "^bo+m$"], [], "matched"),
-        ("echo other; exit 1", ["boom"], [], "inconclusive"),
+        ("echo other; exit 1", ["boom"], [], "unmatched"),
         ("exit 3", [], [3, 4], "failed"),
-        ("exit 1", [], [3], "inconclusive"),
+        ("exit 1", [], [3], "unmatched"),
         ("kill -SEGV $$", [], [139], "failed"),
         ("kill -SEGV $$", [], [-11], "failed"),
-        ("echo boom; exit 1", ["boom"], [3], "inconclusive"),
+        ("echo boom; exit 1", ["boom"], [3], "unmatched"),
         ("echo boom; exit 3", ["boom"], [3], "matched"),
     ],
 )
 def test_verdicts(opened, saved, body, regex, codes, verdict):
     builder = opened(check=f": {{model}}; {body}", fail_regex=regex, fail_codes=codes)
     outcome = builder.build(Request(saved(), Settings()))
-    found = [name for name in ("passed", "matched", "inconclusive") if getattr(outcome, name)]
-    assert (found or ["failed"]) == [verdict]
+    assert outcome.ending.value == verdict
 
 
 @pytest.mark.parametrize(
@@ -53,9 +52,9 @@ def test_the_matching_line_is_the_cause(opened, saved, output):
 def test_a_real_build_through_an_outside_program(opened, saved, tmp_path):
     program = launcher(tmp_path / "my app", "standin_trtexec.py")
     builder = opened(check=f"'{program}' --onnx={{model}} {{flags}} --skipInference", fail_regex=["refittable"])
-    assert builder.build(Request(saved("loop_with_refit"), settings("--refit"))).matched
+    assert builder.build(Request(saved("loop_with_refit"), settings("--refit"))).ending is Ending.MATCHED
     assert builder.build(Request(saved("loop_with_refit"), Settings())).passed
-    assert builder.build(Request(saved("dilated_deconv"), Settings())).inconclusive
+    assert builder.build(Request(saved("dilated_deconv"), Settings())).ending is Ending.UNMATCHED
 
 
 @pytest.mark.parametrize("word", ["{model}", "'{model}'", '"{model}"'])
@@ -78,7 +77,7 @@ def test_names_arrive_as_arguments(opened, saved):
 def test_a_second_shell_gets_quoted_flags_and_never_shell_syntax(opened, saved, tmp_path, check):
     builder = opened(check=check.replace("{ssh}", str(script(tmp_path / "ssh", 'sh -c "$*"'))))
     assert builder.build(Request(saved(), named("a b*"))).log == ":".join(named("a b*").flags()) + ":"
-    assert builder.build(Request(saved(), named("$(echo no)"))).inconclusive
+    assert builder.build(Request(saved(), named("$(echo no)"))).ending is Ending.NO_ANSWER
     with pytest.raises(InputError, match="shell syntax"):
         builder.accept(named("a;b"))
 

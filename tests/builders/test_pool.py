@@ -11,7 +11,7 @@ import pytest
 from tests.builders.plugin import compile_library
 from tests.builders.support import eventually, is_alive, launcher
 from trtbisect.builders import python
-from trtbisect.builders.base import Request
+from trtbisect.builders.base import Ending, Request
 from trtbisect.errors import EnvironmentFault
 from trtbisect.settings import Settings
 
@@ -62,9 +62,9 @@ def test_one_warm_worker_serves_until_a_fresh_one_is_asked_for(rig):
         ("abort", {"signal": "SIGABRT", "stage": "parse"}),
         ("kill", {"signal": "SIGKILL", "crash_site": None}),
         ("thread", {"signal": "SIGSEGV"}),
-        ("deadlock", {"signal": "SIGALRM", "timed_out": False}),
-        ("exit", {"exit_code": 0, "inconclusive": False}),
-        ("garbage", {"inconclusive": True}),
+        ("deadlock", {"signal": "SIGALRM", "ending": Ending.FAILED}),
+        ("exit", {"exit_code": 0, "ending": Ending.FAILED}),
+        ("garbage", {"ending": Ending.NO_ANSWER}),
         ("poison", {"stage": "build", "signal": None}),
     ],
 )
@@ -116,7 +116,7 @@ def test_a_cancelled_build_may_end_by_itself_but_not_hang(rig, monkeypatch):
             cancel.set()
         return outcome.result()
 
-    assert cancelled("hang", "grandchild").cancelled
+    assert cancelled("hang", "grandchild").ending is Ending.CANCELLED
     eventually(lambda: not is_alive(rig.pids("grandchild")[0]))
     rig.build()
     monkeypatch.setattr(rig.builder._pool, "start_seconds", 30)
@@ -130,9 +130,9 @@ def test_builds_never_wait_for_each_other_and_closing_ends_them(rig):
         outcomes = [threads.submit(rig.builder.build, Request(model, Settings())) for _ in range(3)]
         eventually(lambda: len(rig.pids("grandchild")) == 3)
         rig.builder.close()
-    assert all(outcome.result().cancelled for outcome in outcomes)
+    assert all(outcome.result().ending is Ending.CANCELLED for outcome in outcomes)
     assert len(rig.pids("start")) == 3
-    assert rig.build().cancelled
+    assert rig.build().ending is Ending.CANCELLED
     eventually(lambda: not any(map(is_alive, rig.pids("start") + rig.pids("grandchild"))))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.builders.support import eventually, is_alive
 from trtbisect.builders.base import Gpu
-from trtbisect.builders.machine import job_count
+from trtbisect.builders.capacity import job_count
 from trtbisect.builders.output import BoundedLog
 from trtbisect.builders.process import Child, Commands
 

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from tests.builders.plugin import compile_plugin, plugin_model
 from tests.builders.support import model_of, relu, script, settings
-from trtbisect.builders.base import ParsedTensor, Request
+from trtbisect.builders.base import Ending, ParsedTensor, Request
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import Settings
 
@@ -72,7 +72,7 @@ def test_a_segfault_has_the_same_site_each_time_and_the_next_build_works(builder
 
 def test_a_hang_times_out_and_the_next_build_works(builder, saved):
     outcome = builder.build(Request(saved("gru_final_state"), Settings(), timeout=1))
-    assert (outcome.timed_out, outcome.passed, outcome.signal) == (True, False, None)
+    assert (outcome.ending is Ending.TIMED_OUT, outcome.passed, outcome.signal) == (True, False, None)
     assert builder.build(Request(saved(), Settings())).passed
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.builders.support import launcher, relu, script, settings
-from trtbisect.builders.base import Gpu, Request
+from trtbisect.builders.base import Ending, Gpu, Request
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import Settings
 from trtbisect.settings.parse import parse_flags
@@ -132,4 +132,4 @@ def test_real_builds_through_the_standin(standin, saved):
 def test_shapes_through_the_standin(standin, saved):
     assert standin.build(Request(saved("dynamic", relu("x:0", ("n", 4))), settings("--shapes=x:0:2x4"))).passed
     assert standin.build(Request(saved(), settings("--shapes=x:2x4"))).passed
-    assert standin.build(Request(saved(), settings("--shapes=absent:1"))).inconclusive
+    assert standin.build(Request(saved(), settings("--shapes=absent:1"))).ending is Ending.UNMATCHED

@@ -15,9 +15,9 @@ from trtbisect.builders.python import PythonBuilder
 from trtbisect.failure.blame import blamed_nodes
 from trtbisect.failure.identity import identity
 from trtbisect.failure.reader import read_failure
+from trtbisect.graph.blame import node_names
 from trtbisect.graph.protos import all_names
 from trtbisect.settings.parse import parse_flags
-from trtbisect.strategies.blame import node_names
 
 PLANTED = [
     name for name, case in CASES.items() if case.release != CLASSIC and not case.alone and case.cause != "TIMEOUT"

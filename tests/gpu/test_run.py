@@ -13,10 +13,10 @@ from models.haystack import haystack
 from models.kernels import KERNELS, fp16_overflow
 from models.parts import const, model, node, value
 from trtbisect import api
+from trtbisect.accuracy.engine_run import EngineRun
+from trtbisect.accuracy.tensors import load_npz, save_npz
 from trtbisect.builders.base import Request
 from trtbisect.builders.python import PythonBuilder
-from trtbisect.diagnose.running import RunningBuilder
-from trtbisect.diagnose.tensors import load_npz, save_npz
 from trtbisect.settings.parse import parse_flags
 
 X = np.arange(-4, 8, dtype=np.float32).reshape(3, 4)
@@ -65,13 +65,13 @@ def builder(gpu_python):
 @pytest.fixture
 def reduce(tmp_path, gpu_python, gpu_flags, monkeypatch):
     """Prints each attempt, and the report."""
-    attempt = RunningBuilder._attempt
+    attempt = EngineRun._attempt
 
-    def printing(self, request, scratch, cancel):
+    def printing(self, part, request, scratch, cancel):
         nodes = [entry.op_type for entry in onnx.load(request.model, load_external_data=False).graph.node]
-        outcome = attempt(self, request, scratch, cancel)
+        outcome = attempt(self, part, request, scratch, cancel)
         errors = [line[:300] for line in outcome.log.splitlines() if "[E]" in line][:3]
-        state = [name for name in ("passed", "inconclusive", "cancelled") if getattr(outcome, name)]
+        state = outcome.ending.value
         print(
             f"{outcome.seconds:5.1f} s", len(nodes), nodes[:8], request.settings.flags(), outcome.stage, state, errors
         )
@@ -87,7 +87,7 @@ def reduce(tmp_path, gpu_python, gpu_flags, monkeypatch):
         print(json.dumps({key: result.report[key] for key in shown}))
         return result
 
-    monkeypatch.setattr(RunningBuilder, "_attempt", printing)
+    monkeypatch.setattr(EngineRun, "_attempt", printing)
     return start
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from trtbisect.cli.app import run
-from trtbisect.diagnose import stress
+from trtbisect.doctor import stress
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("pycuda") is None, reason="PyCUDA is not installed")
 
@@ -15,7 +15,7 @@ import itertools, runpy
 child = runpy.run_path({child!r})
 calls = itertools.count(1)
 
-class Faulty(child["Card"]):
+class Faulty(child["CudaCard"]):
     def {method}(self, buffer, *arguments):
         super().{method}(buffer, *arguments)
         if next(calls) == 2:

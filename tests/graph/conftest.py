@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 from trtbisect.graph.loader import load_graph
-from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings.parse import parse_flags
+from trtbisect.trials.runtime import Runtime
 
 
 @pytest.fixture

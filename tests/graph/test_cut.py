@@ -11,9 +11,9 @@ from tests.random_models import FLAGS, random_model
 from trtbisect.graph.cut import cut
 from trtbisect.graph.facts import MAX, MIN
 from trtbisect.graph.profile import declared_dims
-from trtbisect.graph.runtime import sample_inputs
 from trtbisect.graph.weights import save_standalone
 from trtbisect.settings import ShapeRange
+from trtbisect.trials.runtime import sample_inputs
 
 
 def by_name(items):

@@ -11,9 +11,9 @@ from models.haystack import haystack, shape_flags
 from models.parts import const, model, node, value, weights
 from tests.fake import ops
 from tests.random_models import FLAGS, random_model
-from trtbisect.diagnose.equivalence import gives_same_results
+from trtbisect.fixes import rewrites
+from trtbisect.fixes.equivalence import gives_same_results
 from trtbisect.graph.precision import count_typed, lower, widen
-from trtbisect.graph.rewrites import control_flow, operators, simplify
 
 
 def through_a_sequence():
@@ -32,20 +32,19 @@ def wide_concat():
 @pytest.mark.parametrize(
     ("rewrite", "make", "holds"),
     [
-        (simplify.remove_no_ops, kernels.reshape_into_loop, lambda m: "Reshape" not in ops(m)),
-        (simplify.fold_constants, kernels.int8_qdq_conv, lambda m: ops(m).count("QuantizeLinear") == 1),
-        (operators.split_wide_nodes, wide_concat, lambda m: max(len(n.input) for n in m.graph.node) == 32),
-        (operators.spread_dilated_kernels, kernels.dilated_deconv, lambda m: m.graph.initializer[0].dims[2] == 5),
-        (operators.expand_composites, kernels.fp32_attention_op, lambda m: "Attention" not in ops(m)),
-        (operators.take_state_from_sequence, kernels.gru_final_state, lambda m: ops(m) == ["GRU", "Gather"]),
-        (control_flow.unroll_loops, kernels.growing_slice_in_loop, lambda m: ops(m).count("Slice") == 3),
-        (control_flow.select_instead_of_branching, kernels.if_beside_dynamic_concat, lambda m: "If" not in ops(m)),
+        (rewrites.remove_no_ops, kernels.reshape_into_loop, lambda m: "Reshape" not in ops(m)),
+        (rewrites.fold_constants, kernels.int8_qdq_conv, lambda m: ops(m).count("QuantizeLinear") == 1),
+        (rewrites.split_wide_nodes, wide_concat, lambda m: max(len(n.input) for n in m.graph.node) == 32),
+        (rewrites.spread_dilated_kernels, kernels.dilated_deconv, lambda m: m.graph.initializer[0].dims[2] == 5),
+        (rewrites.expand_composites, kernels.fp32_attention_op, lambda m: "Attention" not in ops(m)),
+        (rewrites.take_state_from_sequence, kernels.gru_final_state, lambda m: ops(m) == ["GRU", "Gather"]),
+        (rewrites.unroll_loops, kernels.growing_slice_in_loop, lambda m: ops(m).count("Slice") == 3),
+        (rewrites.select_instead_of_branching, kernels.if_beside_dynamic_concat, lambda m: "If" not in ops(m)),
     ],
 )
 def test_a_rewrite_changes_the_nodes_and_keeps_the_results(rewrite, make, holds, indexed, runtime):
     graph = indexed(make(), shape_flags(make()))
-    if rewrite is simplify.fold_constants:
-        rewrite = partial(rewrite, runtime=runtime)
+    rewrite = partial(rewrite, runtime=runtime)
     rewritten = rewrite(graph, graph.keys)
     onnx.checker.check_model(rewritten.model, full_check=True)
     assert holds(rewritten.model)
@@ -53,9 +52,9 @@ def test_a_rewrite_changes_the_nodes_and_keeps_the_results(rewrite, make, holds,
     assert rewrite(graph, []) is None
 
 
-def test_a_reshape_that_does_something_stays(indexed):
+def test_a_reshape_that_does_something_stays(indexed, runtime):
     graph = indexed(kernels.reshape_into_loop(source=(8, 4)))
-    assert simplify.remove_no_ops(graph, graph.keys) is None
+    assert rewrites.remove_no_ops(graph, graph.keys, runtime) is None
 
 
 def test_different_results_are_noticed(indexed, runtime):

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import onnx
 import pytest
@@ -203,7 +204,9 @@ def test_a_stopped_run_leaves_a_whole_repro_and_resumes(stop, code, trtbisect, t
     onnx.save(proto := haystack(["if_beside_dynamic_concat"], 5), "m.onnx")
     arguments = ["m.onnx", *shape_flags(proto), "--jobs=1", "--no-workarounds"]
     command = [sys.executable, "-m", "trtbisect", *arguments, "-o", "out"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+    # A shell starts a background job with SIGINT ignored, and children inherit that.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as driver:
         next(line for line in driver.stderr if re.match(r"\d\d? nodes left", line))
         driver.send_signal(stop)
         driver.communicate()

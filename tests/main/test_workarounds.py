@@ -12,7 +12,7 @@ from onnx import TensorProto
 from models.haystack import haystack
 from tests.conftest import ROOT
 from tests.fake import CLASSIC, FakeBuilder, names, ops, reduce_with
-from trtbisect.builders.base import Outcome
+from trtbisect.builders.base import Ending, Outcome
 from trtbisect.cli.summary import print_summary
 
 
@@ -118,7 +118,9 @@ def test_settings_that_cure_only_together(tmp_path):
 def test_a_flag_that_only_the_machine_needs_is_not_blamed(tmp_path):
     def fails(model, request):
         if ("CUDNN", False) not in request.settings.tactic_sources:
-            return Outcome(False, "build", "Could not load library libcudnn_ops_infer.so.8.\n", 1, signal="SIGABRT")
+            return Outcome(
+                Ending.FAILED, "build", "Could not load library libcudnn_ops_infer.so.8.\n", 1, signal="SIGABRT"
+            )
         return request.settings.refit and "Softmax" in ops(model)
 
     flags = ["--refit", "--tacticSources=-CUDNN"]

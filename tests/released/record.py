@@ -14,11 +14,11 @@ import onnx
 from models.haystack import haystack
 from models.kernels import KERNELS
 from trtbisect import api
-from trtbisect.bisect.meter import Meter
 from trtbisect.builders.python import PythonBuilder
 from trtbisect.cli.app import run
 from trtbisect.options import Options
 from trtbisect.settings.parse import parse_flags
+from trtbisect.trials.meter import Meter
 
 FLAGS = ["--fp16", "--noTF32", "--workspace=64"]
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import onnx
 
 import trtbisect
-from trtbisect.bisect.candidate import Candidate
-from trtbisect.bisect.journal import Journal
-from trtbisect.bisect.lab import Lab
-from trtbisect.bisect.meter import Meter
 from trtbisect.builders.choose import open_builder
+from trtbisect.findings import Findings
 from trtbisect.graph.loader import load_graph
-from trtbisect.graph.runtime import Runtime
 from trtbisect.graph.weights import WeightStore
-from trtbisect.report.bundle import write_bundle
-from trtbisect.report.findings import Findings
+from trtbisect.isolate.repro import Repro
 from trtbisect.report.folder import Folder, claimed
 from trtbisect.report.repro_files import save_model, save_script
 from trtbisect.settings.parse import parse_flags
-from trtbisect.strategies.isolate import Repro
+from trtbisect.sharing.bundle import write_bundle
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.journal import Journal
+from trtbisect.trials.meter import Meter
+from trtbisect.trials.runtime import Runtime
+from trtbisect.trials.scheduler import Trials
 
 HOSTILE = "</script><img src=x onerror=alert(1)>'; $(id) `touch pwned` ``` | @someone"
 
@@ -35,12 +35,12 @@ def reduced(model, folder, flags=(), **options):
 class Run:
     findings: Findings
     folder: Folder
-    lab: Lab
-    runtime: Runtime
+    trials: Trials
 
     def bundle(self, anonymize=False, budget=None):
-        self.lab.meter = meter = Meter(budget)
-        write_bundle(self.findings, self.folder, self.lab, self.runtime, meter, anonymize=anonymize)
+        self.trials.meter = meter = Meter(budget)
+        self.trials.runtime = Runtime(meter)
+        write_bundle(self.findings, self.folder, self.trials, anonymize=anonymize)
         return self.folder.root
 
 
@@ -50,17 +50,19 @@ def unreduced(model, folder, flags=(), check=None):
     source = folder / "source.onnx"
     onnx.save(model, source)
     builder = open_builder(None, None, check)
-    with closing(builder), claimed(folder / "out", source) as out, closing(Runtime()) as runtime:
+    with closing(builder), claimed(folder / "out", source) as out:
         (out.root / "report.json").write_text("{}")
         settings = parse_flags(flags).settings
         case = Candidate.of(load_graph(source, WeightStore(out.work), settings.shapes)[0], settings)
-        with closing(Lab(builder, Journal(out.journal), Meter(), 2, 60)) as lab:
+        with closing(Trials(builder, Journal(out.journal), Runtime(), Meter(), 2, 60)) as trials:
             path = save_model(case, out.root / "repro.onnx")
-            trial = lab.result(lab.submit(case, 60, verbose=True, path=path))
+            trial = trials.result(trials.submit(case, 60, verbose=True, path=path))
             repro = Repro(case, trial.failure, trial.outcome.log, confirmed=True, failed=1, attempts=1)
-            save_script(repro, lab.toolchain, None, out.root)
-            findings = Findings(source, case.settings, None, "reduced", lab.toolchain, case, None, trial.failure, repro)
-            yield Run(findings, out, lab, runtime)
+            save_script(repro, trials.toolchain, None, out.root)
+            findings = Findings(
+                source, case.settings, None, "reduced", trials.toolchain, case, None, trial.failure, repro
+            )
+            yield Run(findings, out, trials)
 
 
 def graph_of(model, folder, flags=()):

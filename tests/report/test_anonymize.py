@@ -16,13 +16,14 @@ from models.parts import const, model, node, value
 from tests.report.support import graph_of, reduced, run_script, unreduced, unzipped, zipped
 from tests.standin_runtime import OnnxRuntimeBuilder
 from trtbisect import api
-from trtbisect.bisect.meter import Meter
+from trtbisect.findings import Diagnosis, Threshold, Variation, Workaround
 from trtbisect.graph.anonymize import Part, disguise
 from trtbisect.graph.generated import generated_tensor
 from trtbisect.graph.weights import save_standalone
 from trtbisect.options import Options
-from trtbisect.report.findings import Diagnosis, Threshold, Variation, Workaround
+from trtbisect.settings import Settings, ShapeRange
 from trtbisect.settings.parse import parse_flags
+from trtbisect.trials.meter import Meter
 
 SECRET = "kestrel"
 
@@ -91,10 +92,10 @@ def test_what_was_measured_on_the_real_model_loses_its_names(tmp_path):
             matrix=[Variation("precision", "fp16", "fails differently", "weights 0.7312 are odd")],
             thresholds=[Threshold(f"maximum of /{SECRET}/x_dim0", 3, 4, "repro")],
             workarounds=[
-                Workaround(f"Keep {SECRET} in fp32.", (), None, True, names_nodes=True),
-                Workaround("Refit.", ("--refit", f"--minShapes={SECRET}:1", f"--optShapes={SECRET}:1"), None, True),
+                Workaround(f"Keep {SECRET} in fp32.", Settings(), None, True, names_nodes=True),
+                Workaround("Refit.", Settings(refit=True, shapes=(ShapeRange(SECRET, (1,), (1,), (1,)),)), None, True),
             ],
-            tried=[Workaround("Build in fp16.", (), None, False, f"{SECRET} fails.")],
+            tried=[Workaround("Build in fp16.", Settings(), None, False, f"{SECRET} fails.")],
         )
         files = zipped(run.bundle(anonymize=True))
     assert_tells_nothing(files, b"0.7312")

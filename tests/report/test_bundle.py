@@ -17,8 +17,9 @@ import pytest
 from models import kernels
 from models.parts import const
 from tests.report.support import reduced, run_script, unreduced, unzipped, zipped
+from trtbisect.findings import Diagnosis, Threshold, Variation, Workaround
 from trtbisect.report import repro_files
-from trtbisect.report.findings import Diagnosis, Threshold, Variation, Workaround
+from trtbisect.settings import Settings
 
 RANGE = ["--minShapes=x:1x4", "--optShapes=x:2x4", "--maxShapes=x:8x4"]
 
@@ -85,11 +86,11 @@ def test_the_issue_has_what_the_template_asks_for(tmp_path):
         run.findings.diagnosis = Diagnosis(
             matrix=[Variation("precision", "fp16", "builds"), Variation("precision", "fp32", "fails")],
             thresholds=[Threshold("workspace in MiB", 129, 128, "model")],
-            workarounds=[Workaround("Raise the workspace.", ("--memPoolSize=workspace:129",), None, True)],
+            workarounds=[Workaround("Raise the workspace.", Settings(pools=(("workspace", 129),)), None, True)],
         )
         issue = (run.bundle() / "issue.md").read_text()
 
-    name = run.lab.toolchain.name
+    name = run.trials.toolchain.name
     assert issue.startswith(f"# ConvTranspose fails to build in {name}: Strided & Dilated Deconv")
     for label in ("GPU", "Driver", "CUDA", "cuDNN", "Operating system", "Python", "Container or bare metal"):
         assert f"- **{label}:** " in issue

@@ -12,9 +12,10 @@ from models.haystack import haystack
 from models.parts import model, node, value
 from tests.browser import chromium
 from tests.report.support import HOSTILE, graph_of, run_script, unreduced
+from trtbisect.findings import Diagnosis, Variation, Workaround
 from trtbisect.report.drawing import draw
 from trtbisect.report.figures import log_lines
-from trtbisect.report.findings import Diagnosis, Variation, Workaround
+from trtbisect.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def test_a_hostile_name_stays_text_in_the_page_and_the_script(visit, tmp_path):
         run.findings.diagnosis = Diagnosis(
             matrix=[Variation(HOSTILE, HOSTILE, "fails differently", HOSTILE)],
             needs=[HOSTILE],
-            workarounds=[Workaround(HOSTILE, (f"--layerPrecisions={HOSTILE}:fp32",), None, True)],
+            workarounds=[Workaround(HOSTILE, Settings(layer_precisions=((HOSTILE, "fp32"),)), None, True)],
         )
         root = run.bundle()
 

@@ -14,8 +14,8 @@ from trtbisect.failure.model import Failure
 from trtbisect.report import markdown
 from trtbisect.report.commands import shell, steps
 from trtbisect.report.pages import visible
-from trtbisect.report.scrub import Scrubber, without_names
 from trtbisect.settings import Settings, ShapeRange
+from trtbisect.sharing.scrub import Scrubber, without_names
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 TEXTS = st.text("`*_[]()<>!#|\\~&;:/@ \n-.a1\x00\u202e", min_size=1)

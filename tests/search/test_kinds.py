@@ -10,7 +10,7 @@ from onnx import helper
 from models.haystack import haystack, shuffled
 from models.parts import branch, const, model, node, value, weights
 from tests.fake import FakeBuilder, feeds, has, names, ops, reduce_with, repro_of
-from trtbisect.builders.base import Outcome
+from trtbisect.builders.base import Ending, Outcome
 from trtbisect.graph.profile import declared_dims
 
 EARLY, LATE = "/blocks.1/Softmax_31", "/blocks.8/Relu_177"
@@ -175,7 +175,7 @@ def test_a_size_built_ahead_is_cancelled_once_the_bisection_has_passed_it(tmp_pa
                 cancels.append(cancel)
                 started.set()
                 cancel.wait()
-                return Outcome(False, "build", "", 0, cancelled=True)
+                return Outcome(Ending.CANCELLED, "build", "", 0)
             elif size == 1:
                 started.wait(60)
             return super().build(request, cancel)
@@ -233,7 +233,7 @@ def test_repeat_finds_a_failure_that_the_first_build_misses(tmp_path):
 def test_a_slow_build_is_not_taken_for_the_hang(tmp_path):
     def fails(candidate, request):
         seconds = 1e9 if LATE in names(candidate) else 20 if "Softmax" in ops(candidate) else 0
-        return seconds > request.timeout and Outcome(False, "build", "", request.timeout, timed_out=True)
+        return seconds > request.timeout and Outcome(Ending.TIMED_OUT, "build", "", request.timeout)
 
     builder = FakeBuilder(fails)
     result = reduce_with(builder, haystack([], 10), tmp_path, timeout=100)
@@ -262,7 +262,7 @@ def test_a_failure_that_never_comes_back_is_partial(tmp_path):
 def test_minimal_is_not_claimed_when_a_deletion_got_no_verdict(tmp_path):
     def fails(candidate, request):
         if ops(candidate) == ["Abs"]:
-            return Outcome(False, "build", "", 120, timed_out=True)
+            return Outcome(Ending.TIMED_OUT, "build", "", 120)
         return ops(candidate) == ["Abs", "Relu"]
 
     result = reduce_with(FakeBuilder(fails), chain("Relu", "Abs"), tmp_path)
@@ -303,7 +303,7 @@ def misfit(candidate):
 
 def test_all_reports_no_fault_that_a_guessed_shape_made(tmp_path):
     def fails(candidate, _):
-        invalid = misfit(candidate) and Outcome(False, "build", SHAPE_ERROR.format("Reshape_r"), 0)
+        invalid = misfit(candidate) and Outcome(Ending.FAILED, "build", SHAPE_ERROR.format("Reshape_r"), 0)
         return invalid or "Plugin" in ops(candidate)
 
     report = reduce_with(FakeBuilder(fails), after_an_unknown_shape(), tmp_path, all_faults=True).report
@@ -314,6 +314,6 @@ def test_all_reports_no_fault_that_a_guessed_shape_made(tmp_path):
 def test_a_shape_error_that_a_guess_made_is_not_taken_for_the_real_one(tmp_path):
     def fails(candidate, _):
         layer = "Reshape_r" if misfit(candidate) else len(ops(candidate)) == 4 and "Abs_y"
-        return layer and Outcome(False, "build", SHAPE_ERROR.format(layer), 0)
+        return layer and Outcome(Ending.FAILED, "build", SHAPE_ERROR.format(layer), 0)
 
     assert reduce_with(FakeBuilder(fails), after_an_unknown_shape(), tmp_path).report["repro"]["nodes"] == 4

@@ -8,8 +8,8 @@ import pytest
 from models.haystack import haystack
 from tests.fake import FakeBuilder, has, ops, reduce_with
 from trtbisect import InputError
-from trtbisect.bisect.journal import Journal
-from trtbisect.builders.base import Outcome
+from trtbisect.builders.base import Ending, Outcome
+from trtbisect.trials.journal import Journal
 
 FAULT = "[E] [buffer.cpp::free::1] Error Code 1: Cuda Runtime (an illegal memory access was encountered)\n"
 
@@ -29,7 +29,7 @@ def test_a_builder_that_fails_a_canary(broken, canary, jobs, tmp_path):
 
 def test_a_card_that_turns_unstable_during_a_cuda_fault(tmp_path):
     def fails(model, _):
-        return (len(builder.built) > 3 or "Softmax" in ops(model)) and Outcome(False, "build", FAULT, 1)
+        return (len(builder.built) > 3 or "Softmax" in ops(model)) and Outcome(Ending.FAILED, "build", FAULT, 1)
 
     builder = FakeBuilder(fails)
     assert_environment(reduce_with(builder, haystack([], 2), tmp_path), "illegal memory access")
@@ -37,14 +37,14 @@ def test_a_card_that_turns_unstable_during_a_cuda_fault(tmp_path):
 
 def test_a_missing_library_is_named_with_its_way_out(tmp_path):
     log = "Could not load library libcudnn_ops_infer.so.8. Error: no such file\n"
-    builder = FakeBuilder(lambda *_: Outcome(False, "build", log, 1, signal="SIGABRT"))
+    builder = FakeBuilder(lambda *_: Outcome(Ending.FAILED, "build", log, 1, signal="SIGABRT"))
     result = reduce_with(builder, haystack([], 2), tmp_path)
     assert_environment(result, "libcudnn_ops_infer.so.8")
     assert "--tacticSources=-CUDNN" in result.report["environment_fault"]
 
 
 def test_running_out_of_memory_beside_other_builds_is_checked_alone(tmp_path):
-    crowded = iter([Outcome(False, "build", "[E] Error Code 2: OutOfMemory (out of memory)\n", 1)])
+    crowded = iter([Outcome(Ending.FAILED, "build", "[E] Error Code 2: OutOfMemory (out of memory)\n", 1)])
     builder = FakeBuilder(lambda model, _: len(ops(model)) == 40 and next(crowded, False), delay=lambda: 0.2)
     assert reduce_with(builder, haystack([], 2), tmp_path, jobs=4).status == "builds"
 
@@ -66,7 +66,7 @@ def test_a_version_1_journal_opens(tmp_path):
             PRAGMA user_version = 1;"""
         )
     with closing(Journal(tmp_path / "journal")) as journal:
-        assert journal.find("k", 5) == Outcome(False, "build", "log", 5.0, timed_out=True)
+        assert journal.find("k", 5) == Outcome(Ending.TIMED_OUT, "build", "log", 5.0)
         assert journal.find("k", 6) is None
 
 

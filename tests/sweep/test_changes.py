@@ -1,10 +1,10 @@
 import pytest
 
-from trtbisect.sweep.cells import Result
+from trtbisect.sweep.cells import CellResult
 from trtbisect.sweep.changes import differences, large_moves, settle
 
-BUILDS = Result("builds")
-A, B, C = (Result("fails", failure={"cause": cause}, cause_key=cause) for cause in "abc")
+BUILDS = CellResult("builds")
+A, B, C = (CellResult("fails", failure={"cause": cause}, cause_key=cause) for cause in "abc")
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ def test_the_second_build_settles_a_change(baseline, first, second, expected):
     ],
 )
 def test_large_moves(field, before, after, is_large):
-    moves = large_moves(Result("builds", **{field: after}), Result("builds", **{field: before}))
+    moves = large_moves(CellResult("builds", **{field: after}), CellResult("builds", **{field: before}))
     assert moves == [{"what": field, "before": before, "after": after}] * is_large
 
 
 def test_a_new_driver_and_gpu_are_named():
-    found = differences(Result("builds", driver="580", gpu="L4"), Result("builds", driver="570", gpu="T4"))
+    found = differences(CellResult("builds", driver="580", gpu="L4"), CellResult("builds", driver="570", gpu="T4"))
     assert [tuple(entry.values()) for entry in found] == [("driver", "570", "580"), ("gpu", "T4", "L4")]

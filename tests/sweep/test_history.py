@@ -13,8 +13,8 @@ from tests.builders.support import relu
 from tests.sweep.support import cells, outcomes
 from trtbisect.errors import InputError
 from trtbisect.sweep import history, run
-from trtbisect.sweep.cells import Key, Result
-from trtbisect.sweep.station import Station
+from trtbisect.sweep.cell_builder import CellBuilder
+from trtbisect.sweep.cells import CellKey, CellResult
 
 _KILLED_MIDWAY = """
 import os, pathlib, sys
@@ -35,8 +35,8 @@ def test_a_killed_sweep_resumes_and_still_reports_its_regression(zoo, monkeypatc
     assert zoo.document()["run"] == 1
 
     zoo.add("b", relu(dims=(3, 3)))
-    built, attempt = [], Station._attempt
-    monkeypatch.setattr(Station, "_attempt", lambda *a, **k: built.append(a[1].cell.path.stem) or attempt(*a, **k))
+    built, attempt = [], CellBuilder._attempt
+    monkeypatch.setattr(CellBuilder, "_attempt", lambda *a, **k: built.append(a[1].cell.path.stem) or attempt(*a, **k))
     document = zoo.sweep()
     assert (document["run"], document["resumed"], document["exit_code"], built) == (2, True, 1, ["b", "c"])
     assert outcomes(document) == {"a": "fails regressed", "b": "builds same", "c": "builds same"}
@@ -112,10 +112,10 @@ def test_a_version_1_history_still_opens(zoo):
 
 def test_old_runs_are_dropped_but_not_their_baselines(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "KEPT_RUNS", 3)
-    once, always = Key("once", "b", "c"), Key("always", "b", "c")
+    once, always = CellKey("once", "b", "c"), CellKey("always", "b", "c")
     for keys in ([once, always], *[[always]] * 4):
         with closing(history.History(tmp_path / "history")) as night:
-            night.finish({key: Result("builds") for key in keys})
+            night.finish({key: CellResult("builds") for key in keys})
     with closing(history.History(tmp_path / "history")) as night:
         assert {key: [p.run for p in points] for key, points in night.earlier_points(9).items()} == {always: [3, 4, 5]}
         assert night.baselines()[once].run == 1

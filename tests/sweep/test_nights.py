@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -12,7 +13,7 @@ from models.parts import model, node, value, weights
 from tests.builders.support import launcher, relu, script
 from tests.sweep.support import NIGHTLY, cells, outcomes
 from trtbisect import api
-from trtbisect.sweep import station
+from trtbisect.trials import lowering
 
 
 def test_a_first_night_has_only_new_cells_and_reduces_their_failures(upgrade):
@@ -158,7 +159,7 @@ def test_no_model_stops_the_rest(zoo, monkeypatch):
         "meets_a_bug": 'flags = ["--fp16"]',
     }
     zoo.describe(NIGHTLY + "".join(f'[[overrides]]\nmodels = "zoo/{n}.onnx"\n{o}\n' for n, o in overrides.items()))
-    monkeypatch.setattr(station, "as_built", lambda *_: 1 / 0)
+    monkeypatch.setattr(lowering, "lower", lambda *_, **__: 1 / 0)
     document = zoo.sweep()
     found, marks = cells(document), zoo.junit()
     assert (document["exit_code"], marks["healthy"], marks["dynamic"]) == (0, None, None)
@@ -180,19 +181,19 @@ def test_fp16_is_written_into_the_model_where_the_release_needs_that(zoo):
 def test_groups_over_the_limit_wait_for_a_later_night(zoo, monkeypatch):
     zoo.add("dilated_deconv"), zoo.add("twin", KERNELS["dilated_deconv"](dilation=3)), zoo.add("scatter_nd_add")
     zoo.describe(top="max_groups = 1\nbudget = 77")
-    budgets, real = [], api.reduce
+    budgets, real = [], api.run_job
 
-    def reduce(*arguments, **options):
-        budgets.append(options["budget"])
-        return real(*arguments, **options, workarounds=False)
+    def reduce(options):
+        budgets.append(options.budget)
+        return real(replace(options, workarounds=False))
 
-    monkeypatch.setattr(api, "reduce", reduce)
+    monkeypatch.setattr(api, "run_job", reduce)
     assert [(group["cells"], bool(group["repro"])) for group in zoo.sweep()["groups"]] == [(2, True), (1, False)]
     assert [group["reduction"]["run"] for group in zoo.sweep(budget=88)["groups"]] == [1, 2]
     assert budgets == [77, 88]
 
     shutil.rmtree(next(zoo.out.glob("repros/2-*")))
-    monkeypatch.setattr(api, "reduce", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(api, "run_job", lambda *_, **__: 1 / 0)
     kept, lost = zoo.sweep()["groups"]
     assert onnx.load(zoo.out / kept["repro"] / "repro.onnx").graph.node[0].op_type == "ConvTranspose"
     assert (lost["repro"], "ZeroDivisionError" in lost["reduction"]["error"]) == (None, True)

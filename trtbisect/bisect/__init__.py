@@ -1,1 +1,1 @@
-"""The driver: the best case so far, verdicts, the journal and the ordered parallel search."""
+"""The best case so far."""

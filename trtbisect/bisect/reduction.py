@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import enum
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from trtbisect.bisect.candidate import Candidate
-from trtbisect.bisect.lab import Lab, Pending, Trial
 from trtbisect.builders.base import Goal
-from trtbisect.failure.identity import identity
 from trtbisect.failure.model import Failure
 from trtbisect.graph.index import Graph
-from trtbisect.graph.protos import all_names
-from trtbisect.graph.runtime import Runtime
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.scheduler import Pending, Trials
+from trtbisect.trials.verdict import Target, Trial, Verdict
 
 Proposal = Candidate | Graph | None
 """A graph keeps the best case's settings. None is an edit that came to nothing."""
@@ -25,19 +22,12 @@ INVALID_MODEL_KINDS = ("shape", "unknown")
 """How TensorRT complains of a model whose shapes do not fit together."""
 
 
-class Verdict(enum.Enum):
-    SAME = "same"
-    PASSED = "passed"
-    DIFFERENT = "different"
-    UNKNOWN = "unknown"
-
-
 class Superseded(Exception):
     """The build that a speculative search was waiting for has ended."""
 
 
 @dataclass(frozen=True)
-class Rigour:
+class Strictness:
     """How much evidence each step needs."""
 
     limit: Callable[[Candidate], float | None]
@@ -60,26 +50,25 @@ class Reduction:
 
     def __init__(
         self,
-        lab: Lab,
-        runtime: Runtime,
+        trials: Trials,
         start: Candidate,
         failure: Failure | None,
-        rigour: Rigour,
+        strictness: Strictness,
         *,
         on_improvement: Callable[[Reduction], None] | None = None,
         until: Future[Any] | None = None,
     ) -> None:
-        self.lab, self.rigour = lab, rigour
-        self.best, self.failure, self.original_failure = start, failure, failure
+        self.trials, self.strictness = trials, strictness
+        self.best, self.failure = start, failure
+        self.target = Target(failure, start.graph.names, counts_hangs=trials.timeout is not None)
         self.best_seconds = 0.0
         """How long the best case took to fail, if this search built it."""
         self.unknowns = 0
         """How many builds gave no verdict."""
         self.suspicion: dict[str, int] = {}
         """By node key, higher for those that were unusual in the full model. It only orders the search."""
-        self._runtime, self._on_improvement, self._until = runtime, on_improvement, until
-        self._slots = lab.jobs - 1 if until else lab.jobs
-        self._names = all_names(start.graph.model.graph)
+        self._on_improvement, self._until = on_improvement, until
+        self._slots = trials.jobs - 1 if until else trials.jobs
 
     @property
     def graph(self) -> Graph:
@@ -88,25 +77,8 @@ class Reduction:
     @property
     def goal(self) -> Goal:
         """The stages after the failing one need not run."""
-        stage = self.original_failure.stage if self.original_failure else None
-        return "parse" if stage == "parse" else "build" if stage == "build" else self.lab.goal
-
-    def judge(self, trial: Trial, candidate: Candidate) -> Verdict:
-        target = self.original_failure
-        if trial.outcome.passed:
-            return Verdict.PASSED
-        outcome = trial.outcome
-        if outcome.matched:
-            return Verdict.SAME
-        ended = outcome.exit_code is not None or outcome.signal is not None
-        if outcome.cancelled or (outcome.inconclusive and not ended):
-            return Verdict.UNKNOWN
-        if outcome.timed_out and (target.kind != "timeout" if target else self.lab.timeout is None):
-            return Verdict.UNKNOWN
-        if trial.failure is None or trial.failure.kind == "environment":
-            return Verdict.DIFFERENT
-        same = target is None or is_same(trial.failure, target, self._names, candidate)
-        return Verdict.SAME if same else Verdict.DIFFERENT
+        stage = self.target.failure.stage if self.target.failure else None
+        return "parse" if stage == "parse" else "build" if stage == "build" else self.trials.goal
 
     def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
         """Adopts the first proposal that is smaller and fails the same way, and returns its position.
@@ -156,7 +128,7 @@ class Reduction:
             self._abandon(early.values())
 
     def wait_for_any(self, futures: list[Future[Trial]]) -> None:
-        self.lab.wait_for_any([*futures, *filter(None, [self._until])])
+        self.trials.wait_for_any([*futures, *filter(None, [self._until])])
         self._check_until()
 
     def _abandon(self, entries: Iterable[_Entry]) -> None:
@@ -178,48 +150,33 @@ class Reduction:
             if candidate is None or candidate.size >= self.best.size or candidate.digest in seen:
                 continue
             seen.add(candidate.digest)
-            for repeat in range(self.rigour.repeats):
-                attempt = f"fresh {repeat}" if self.rigour.fresh else f"repeat {repeat}" if repeat else ""
-                limit = self.rigour.limit(candidate)
-                pending = self.lab.submit(candidate, limit, goal=self.goal, attempt=attempt, fresh=self.rigour.fresh)
+            for repeat in range(self.strictness.repeats):
+                attempt = f"fresh {repeat}" if self.strictness.fresh else f"repeat {repeat}" if repeat else ""
+                limit = self.strictness.limit(candidate)
+                pending = self.trials.submit(candidate, limit, attempt, goal=self.goal, fresh=self.strictness.fresh)
                 yield _Entry(position, candidate, pending)
 
     def _is_hit(self, entry: _Entry) -> bool:
         future = entry.pending.future
-        return future.done() and self.judge(future.result(), entry.candidate) is Verdict.SAME
+        return future.done() and self.target.judge(future.result()) is Verdict.FAILS
 
     def _is_look_alike(self, candidate: Candidate, trial: Trial) -> bool:
         """A cut that had to guess shapes can be invalid, and so give the same complaint about another node."""
-        failure, original = trial.failure, self.original_failure
+        failure, original = trial.failure, self.target.failure
         if not (failure and original and failure.kind in INVALID_MODEL_KINDS and failure.layer != original.layer):
             return False
         return candidate.graph.faults > self.graph.faults
 
     def _adopts(self, entry: _Entry, must_run: bool) -> bool:
         trial = entry.pending.future.result()
-        verdict = self.judge(trial, entry.candidate)
-        self.unknowns += verdict is Verdict.UNKNOWN
-        if verdict is not Verdict.SAME or self._is_look_alike(entry.candidate, trial):
+        verdict = self.target.judge(trial)
+        self.unknowns += verdict is Verdict.NONE
+        if verdict is not Verdict.FAILS or self._is_look_alike(entry.candidate, trial):
             return False
-        if must_run and not self._runtime.runs(entry.candidate.graph) and self._runtime.runs(self.graph):
+        if must_run and not self.trials.runtime.runs(entry.candidate.graph) and self.trials.runtime.runs(self.graph):
             return False
         self.best, self.failure, self.best_seconds = entry.candidate, trial.failure, trial.outcome.seconds
-        self.original_failure = self.original_failure or trial.failure
+        self.target = replace(self.target, failure=self.target.failure or trial.failure)
         if self._on_improvement:
             self._on_improvement(self)
         return True
-
-
-def is_same(first: Failure, second: Failure, names: set[str], candidate: Candidate | None = None) -> bool:
-    """Compares with one set of names masked on both sides: the given ones and those that `candidate` has."""
-    masked: Container[str] = _Either(names, all_names(candidate.graph.model.graph)) if candidate else names
-    return identity(first, masked) == identity(second, masked)
-
-
-@dataclass(frozen=True)
-class _Either:
-    first: Container[str]
-    second: Container[str]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.first or name in self.second

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from trtbisect.settings import Settings
-
-if TYPE_CHECKING:
-    from trtbisect.graph.index import Graph
 
 Goal = Literal["parse", "build", "run"]
 
@@ -51,6 +49,8 @@ class Toolchain:
     """The targets that --computeCapabilities accepts."""
     warnings: tuple[str, ...] = ()
     """Driver or library mismatches, shown in every summary."""
+    mismatches: tuple[str, ...] = ()
+    """The warnings that break real models, even where tiny ones build."""
 
     @property
     def name(self) -> str:
@@ -103,11 +103,24 @@ class Request:
     """For the goal "run": the .npz file to write the results to."""
 
 
+class Ending(enum.Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    MATCHED = "matched"
+    """It met --fail-regex, which by the user's definition is the failure. An exit code says less."""
+    UNMATCHED = "unmatched"
+    """It did not pass, but neither did it fail in the way that counts, such as by --fail-regex."""
+    TIMED_OUT = "timed out"
+    CANCELLED = "cancelled"
+    NO_ANSWER = "no answer"
+    """The model was never tried, or the builder's reply was lost."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What happened, before any interpretation."""
 
-    passed: bool
+    ending: Ending
     stage: str
     """The last stage entered: setup, parse, build, load, run, accuracy or unknown."""
     log: str
@@ -117,13 +130,11 @@ class Outcome:
     crash_site: str | None = None
     """The crashing library and offset, such as "libnvinfer.so.8+0x1a2b"."""
     exit_code: int | None = None
-    timed_out: bool = False
-    cancelled: bool = False
     engine_bytes: int | None = None
-    inconclusive: bool = False
-    """The build says nothing about the failure, such as a check that failed without matching --fail-regex."""
-    matched: bool = False
-    """The check's output met --fail-regex, which by the user's definition is the failure. An exit code says less."""
+
+    @property
+    def passed(self) -> bool:
+        return self.ending is Ending.PASSED
 
 
 @dataclass(frozen=True)
@@ -148,7 +159,7 @@ class Builder(ABC):
         """The settings that this builder will honour, and a note for each one that has no effect here.
 
         Raises InputError for a setting that affects the build and cannot be honoured. Where the network is
-        strongly typed, fp16 and bf16 stay set: the caller rewrites the model and clears them before building.
+        strongly typed, fp16 and bf16 stay set: lowering writes them into the model.
         """
 
     @abstractmethod
@@ -165,17 +176,6 @@ class Builder(ABC):
 
     def warm(self, jobs: int) -> None:  # noqa: B027
         """Starts, without waiting, whatever `jobs` builds at once will need."""
-
-    def save_values(self, graph: Graph, folder: Path) -> None:  # noqa: B027
-        """Writes beside a repro the values that it runs on, if this builder runs engines."""
-
-    def suspect_tensors(self) -> list[str]:
-        """Where wrong results are likely to begin, if this builder compares results."""
-        return []
-
-    def overflowing_tensors(self) -> list[str]:
-        """Those whose true values do not fit fp16, if this builder compares results and fp16 is in use."""
-        return []
 
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         """The types that TensorRT's parser gives the model's tensors, as far as it gets."""

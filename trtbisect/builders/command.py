@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from signal import Signals
 
-from trtbisect.builders.base import Builder, Outcome, Request, Toolchain
+from trtbisect.builders.base import Builder, Ending, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, last_line
 from trtbisect.errors import InputError
 from trtbisect.settings import Settings
@@ -59,16 +59,16 @@ class CommandBuilder(Builder):
 
         flags = request.settings.flags()
         if problem := self._unsafe(flags):
-            return Outcome(False, "setup", f"[E] {problem}\n", 0, inconclusive=True)
+            return Outcome(Ending.NO_ANSWER, "setup", f"[E] {problem}\n", 0)
         with tempfile.TemporaryDirectory(prefix="trtbisect-", ignore_cleanup_errors=True) as folder:
             model = Path(folder, "model.onnx")
             source = onnx.load(request.model, format="protobuf", load_external_data=False)
             save_standalone(source, request.model.parent, model)
             words = list(map(shlex.quote, flags)) if self._remote else flags
             argv = ["/bin/sh", "-c", self._script, "sh", str(model), shlex.join(flags), *words]
-            heard = self._commands.run(argv, request.timeout, cancel)
+            output = self._commands.run(argv, request.timeout, cancel)
         # The folder's name is new each time, and would make one failure look like many.
-        return self._judge(replace(heard, log=heard.log.replace(folder + "/", "")).outcome("unknown"))
+        return self._by_criteria(replace(output, log=output.log.replace(folder + "/", "")).outcome("unknown"))
 
     def close(self) -> None:
         self._commands.close()
@@ -83,8 +83,8 @@ class CommandBuilder(Builder):
                 )
         return None
 
-    def _judge(self, outcome: Outcome) -> Outcome:
-        if outcome.cancelled:
+    def _by_criteria(self, outcome: Outcome) -> Outcome:
+        if outcome.ending is Ending.CANCELLED:
             return outcome
         found = next(filter(None, (pattern.search(outcome.log) for pattern in self._patterns)), None)
         number = Signals.__members__.get(outcome.signal or "")
@@ -94,9 +94,9 @@ class CommandBuilder(Builder):
         if not (self._patterns or self._codes) or (outcome.passed and not (found or has_code)):
             return outcome
         if (self._patterns and not found) or (self._codes and not has_code):
-            return replace(outcome, passed=False, inconclusive=True)
+            return replace(outcome, ending=Ending.NO_ANSWER if outcome.ending is Ending.TIMED_OUT else Ending.UNMATCHED)
         log = _with_cause(outcome.log, found) if found else outcome.log
-        return replace(outcome, passed=False, matched=found is not None, timed_out=False, log=log)
+        return replace(outcome, ending=Ending.MATCHED if found else Ending.FAILED, log=log)
 
 
 def _script(check: str) -> tuple[str, bool]:

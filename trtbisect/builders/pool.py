@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from trtbisect.builders import machine
+from trtbisect.builders import capacity
 from trtbisect.builders.base import Gpu
-from trtbisect.builders.link import START_TIMEOUT, Message, Plugins, Worker, start_fault
 from trtbisect.builders.process import CANCEL_CHECK_SECONDS
+from trtbisect.builders.worker_process import START_TIMEOUT, Plugins, Worker, WorkerMessage, start_fault
 from trtbisect.errors import EnvironmentFault
 
 _START_ATTEMPTS = 3
@@ -38,7 +38,7 @@ class Pool:
         self._alarm: threading.Timer | None = None
         self._room = 0
         self._gpus: tuple[Gpu, ...] | None = None
-        self._facts: Message | None = None
+        self._facts: WorkerMessage | None = None
         self._fault: str | None = None
         self._failed_starts = 0
         self._spares_that_did_not_fit = 0
@@ -57,7 +57,7 @@ class Pool:
             self._changed.wait_for(lambda: self._gpus is not None or self._fault or self._closed)
             return self._gpus or ()
 
-    def facts(self) -> Message:
+    def facts(self) -> WorkerMessage:
         with self._changed:
             self._changed.wait_for(lambda: self._facts or self._fault or self._closed)
             if self._facts is None:
@@ -216,15 +216,15 @@ class Pool:
 
     def _bring_up(self, worker: Worker, describe: bool) -> None:
         started = time.monotonic()
-        heard, reply = worker.ask(None, START_TIMEOUT)
+        output, reply = worker.ask(None, START_TIMEOUT)
         if "gpus" in reply:
             with self._changed:
                 self._gpus = tuple(Gpu(**gpu) for gpu in reply["gpus"])
                 usable_gpus = [self._gpus[index] for index in self._devices(None)] if self._gpus else []
-                self._room = machine.worker_room(usable_gpus, machine.available_mib())
+                self._room = capacity.worker_room(usable_gpus, capacity.available_mib())
                 self._changed.notify_all()
                 self._top_up()
-            heard, reply = worker.ask(None, START_TIMEOUT)
+            output, reply = worker.ask(None, START_TIMEOUT)
         usable = "facts" in reply
         with self._changed:
             if usable:
@@ -236,7 +236,7 @@ class Pool:
                 self._failed_starts += 1
                 self._spares_that_did_not_fit += 1
                 if describe or self._facts:
-                    self._fault = start_fault(self._python, heard, reply)
+                    self._fault = start_fault(self._python, output, reply)
             warm_up = usable and not describe and self._should_warm_up(worker)
             worker.untouched = not warm_up
             self._changed.notify_all()

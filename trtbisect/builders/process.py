@@ -11,9 +11,10 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Literal
 
-from trtbisect.builders.base import Outcome
+from trtbisect.builders.base import Ending, Outcome
 from trtbisect.builders.output import BoundedLog
 from trtbisect.errors import EnvironmentFault, InputError
 
@@ -28,14 +29,14 @@ _CHUNK_BYTES = 1 << 16
 _MAX_REPLY_BYTES = 256 << 20
 _DRAIN_CHUNKS = 64
 
-Ending = Literal["replied", "exited", "timed out", "cancelled"]
+Stop = Literal["replied", "exited", "timed out", "cancelled"]
 
 
 @dataclass(frozen=True)
-class Heard:
+class ChildOutput:
     """What a child wrote until it replied or ended."""
 
-    ending: Ending
+    ending: Stop
     log: str
     seconds: float
     reply: bytes = b""
@@ -43,16 +44,9 @@ class Heard:
     signal: str | None = None
 
     def outcome(self, stage: str) -> Outcome:
-        return Outcome(
-            passed=self.exit_code == 0,
-            stage=stage,
-            log=self.log,
-            seconds=self.seconds,
-            signal=self.signal,
-            exit_code=self.exit_code,
-            timed_out=self.ending == "timed out",
-            cancelled=self.ending == "cancelled",
-        )
+        stopped = {"timed out": Ending.TIMED_OUT, "cancelled": Ending.CANCELLED}.get(self.ending)
+        ending = stopped or (Ending.PASSED if self.exit_code == 0 else Ending.FAILED)
+        return Outcome(ending, stage, self.log, self.seconds, self.signal, exit_code=self.exit_code)
 
 
 class Child:
@@ -94,14 +88,14 @@ class Child:
             while rest:
                 rest = rest[os.write(self._process.stdin.fileno(), rest) :]
 
-    def listen(self, timeout: float | None = None, cancel: threading.Event | None = None, grace: float = 0) -> Heard:
+    def listen(self, timeout: float | None = None, cancel: Event | None = None, grace: float = 0) -> ChildOutput:
         """Reads until a reply or the end. The child is killed at the timeout, or `grace` seconds after `cancel`."""
         started = time.monotonic()
         deadline = float("inf") if timeout is None else started + timeout
         give_up = float("inf")
         log = BoundedLog()
         poller = _poller(self._output, self._exited)
-        ending: Ending = "exited"
+        ending: Stop = "exited"
         reply = self._take_reply(b"", log)
         while reply is None:
             now = time.monotonic()
@@ -129,13 +123,15 @@ class Child:
                 if reply is not None:
                     break
         if reply is not None and ending == "exited":
-            return Heard("replied", log.text(), seconds, reply)
+            return ChildOutput("replied", log.text(), seconds, reply)
         log.add(self._unread)
         self._unread = b""
         if ending != "exited":
-            return Heard(ending, log.text(), seconds)
+            return ChildOutput(ending, log.text(), seconds)
         status = self.close()
-        return Heard(ending, log.text(), seconds, exit_code=status if status >= 0 else None, signal=_signal(status))
+        return ChildOutput(
+            ending, log.text(), seconds, exit_code=status if status >= 0 else None, signal=_signal(status)
+        )
 
     def kill(self) -> None:
         """Any thread may call this. Whoever is listening hears "cancelled"."""
@@ -213,10 +209,10 @@ class Commands:
         self._closed = False
         self._lock = threading.Lock()
 
-    def run(self, argv: Sequence[str], timeout: float | None = None, cancel: threading.Event | None = None) -> Heard:
+    def run(self, argv: Sequence[str], timeout: float | None = None, cancel: Event | None = None) -> ChildOutput:
         with self._lock:
             if self._closed or (cancel and cancel.is_set()):
-                return Heard("cancelled", "", 0)
+                return ChildOutput("cancelled", "", 0)
             child = Child(argv)
             self._running.add(child)
         try:

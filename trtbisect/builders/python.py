@@ -10,12 +10,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from trtbisect.builders import machine
+from trtbisect.builders import capacity
 from trtbisect.builders.abilities import Abilities, honour
-from trtbisect.builders.base import Builder, Gpu, Outcome, ParsedTensor, Request, Toolchain
-from trtbisect.builders.link import Message
+from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, ParsedTensor, Request, Toolchain
 from trtbisect.builders.pool import Pool
-from trtbisect.builders.process import Heard, find_program
+from trtbisect.builders.process import ChildOutput, find_program
+from trtbisect.builders.worker_process import WorkerMessage
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import FLAGS, Settings
 
@@ -52,19 +52,19 @@ class PythonBuilder(Builder):
         return accepted
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
-        heard, reply = self._ask(request, request.goal, cancel)
+        output, reply = self._ask(request, request.goal, cancel)
         if "passed" in reply:
-            return Outcome(
-                reply["passed"], reply["stage"], heard.log, heard.seconds, engine_bytes=reply.get("engine_bytes")
-            )
-        _, marked, after = heard.log.rpartition(_STAGE)
-        outcome = heard.outcome(after.partition("\n")[0] if marked else "setup")
-        crash = _CRASH.search(heard.log, max(len(heard.log) - 65536, 0)) if heard.signal else None
+            ending = Ending.PASSED if reply["passed"] else Ending.FAILED
+            return Outcome(ending, reply["stage"], output.log, output.seconds, engine_bytes=reply.get("engine_bytes"))
+        _, marked, after = output.log.rpartition(_STAGE)
+        outcome = output.outcome(after.partition("\n")[0] if marked else "setup")
+        crash = _CRASH.search(output.log, max(len(output.log) - 65536, 0)) if output.signal else None
         if crash:
             return replace(outcome, signal=crash[1], crash_site=crash[2])
         # Neither a garbled reply nor an end before the model was opened says anything about the model.
-        blameless = heard.ending == "replied" or (heard.ending == "exited" and not marked)
-        return replace(outcome, passed=False, inconclusive=blameless)
+        if output.ending == "replied" or (output.ending == "exited" and not marked):
+            return replace(outcome, ending=Ending.NO_ANSWER)
+        return replace(outcome, ending=Ending.FAILED) if outcome.passed else outcome
 
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         _, reply = self._ask(Request(model, settings, _PARSE_TIMEOUT), "tensors", None)
@@ -73,7 +73,7 @@ class PythonBuilder(Builder):
     def default_jobs(self) -> int:
         gpus = self._pool.gpus()
         usable = [gpus[index] for index in self._pool.preferred_devices()] if gpus else []
-        return machine.job_count(usable, machine.usable_cores(), machine.available_mib())
+        return capacity.job_count(usable, capacity.usable_cores(), capacity.available_mib())
 
     def warm(self, jobs: int) -> None:
         self._pool.warm(jobs)
@@ -81,12 +81,12 @@ class PythonBuilder(Builder):
     def close(self) -> None:
         self._pool.close()
 
-    def _ask(self, request: Request, goal: str, cancel: threading.Event | None) -> tuple[Heard, Message]:
+    def _ask(self, request: Request, goal: str, cancel: threading.Event | None) -> tuple[ChildOutput, WorkerMessage]:
         settings = request.settings
         plugins = (settings.static_plugins, settings.dynamic_plugins)
         worker = self._pool.take(settings.device, plugins if any(plugins) else None, request.fresh, cancel)
         if worker is None:
-            return Heard("cancelled", "", 0), {}
+            return ChildOutput("cancelled", "", 0), {}
         reusable = crashed = False
         try:
             message = {
@@ -98,21 +98,21 @@ class PythonBuilder(Builder):
                 "outputs": request.outputs and os.path.abspath(request.outputs),
             }
             # Killing costs a new worker, so a build that nobody needs gets that long to end by itself.
-            heard, reply = worker.ask(message, request.timeout, cancel, grace=self._pool.start_seconds)
+            output, reply = worker.ask(message, request.timeout, cancel, grace=self._pool.start_seconds)
             if "fault" in reply:
                 raise EnvironmentFault(reply["fault"])
             on_gpu = bool(self._pool.gpus())
-            crashed = heard.ending in ("exited", "timed out") or _has_cuda_error(heard.log, on_gpu)
+            crashed = output.ending in ("exited", "timed out") or _has_cuda_error(output.log, on_gpu)
             if "passed" in reply and not crashed:
                 growth = reply["resident_mib"] - worker.resident_mib_at_start
                 reusable = growth < (_GROWTH_MIB_ON_GPU if on_gpu else _GROWTH_MIB)
         finally:
             self._pool.give_back(worker, reusable, crashed)
-        self._library_warnings.update(dict.fromkeys(_LINKED_AGAINST.findall(heard.log)))
-        return heard, reply
+        self._library_warnings.update(dict.fromkeys(_LINKED_AGAINST.findall(output.log)))
+        return output, reply
 
 
-def toolchain_of(facts: Message, python: str, gpus: tuple[Gpu, ...]) -> Toolchain:
+def toolchain_of(facts: WorkerMessage, python: str, gpus: tuple[Gpu, ...]) -> Toolchain:
     return Toolchain(
         **{key: facts[key] for key in ("product", "version", "strongly_typed", "driver", "cudnn", "python")},
         tactic_sources=facts["tactic_sources"],
@@ -123,11 +123,12 @@ def toolchain_of(facts: Message, python: str, gpus: tuple[Gpu, ...]) -> Toolchai
         command=(python,),
         gpus=gpus,
         cuda=facts["needed_cuda"] and _dotted(facts["needed_cuda"]),
-        warnings=tuple(_mismatches(facts)),
+        warnings=(*(f"{why}, so {facts['product']} is used." for why in facts["passed_over"]), *_mismatches(facts)),
+        mismatches=tuple(_mismatches(facts)),
     )
 
 
-def abilities_of(facts: Message) -> Abilities:
+def abilities_of(facts: WorkerMessage) -> Abilities:
     known = {None, *facts["names"]}
     lacks = frozenset(flag.name for flag in FLAGS.values() if (flag.sets or flag.needs) not in known)
     return Abilities(lacks, tuple(facts["compatibility_levels"]), facts["dla_cores"])
@@ -148,8 +149,8 @@ def _has_cuda_error(log: str, on_gpu: bool) -> bool:
     return False
 
 
-def _mismatches(facts: Message) -> list[str]:
-    warnings = [f"{reason}, so {facts['product']} is used." for reason in facts["passed_over"]]
+def _mismatches(facts: WorkerMessage) -> list[str]:
+    warnings = []
     driver, needed = facts["driver_cuda"], facts["needed_cuda"]
     if driver and needed and driver < needed:
         warnings.append(

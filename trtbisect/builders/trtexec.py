@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtbisect.builders.abilities import Abilities, honour
-from trtbisect.builders.base import Builder, Gpu, Outcome, Request, Toolchain
+from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, find_program, last_line
 from trtbisect.builders.worker.facts import dotted_version
 from trtbisect.errors import EnvironmentFault, InputError
@@ -72,21 +72,21 @@ class TrtexecBuilder(Builder):
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
         if problem := _name_problem(request.settings):
-            return Outcome(False, "setup", f"[E] {problem}\n", 0, inconclusive=True)
-        heard = self._commands.run(self._command(request), request.timeout, cancel)
-        log = heard.log
+            return Outcome(Ending.NO_ANSWER, "setup", f"[E] {problem}\n", 0)
+        output = self._commands.run(self._command(request), request.timeout, cancel)
+        log = output.log
         if "Static model does not take explicit shapes" in log and request.settings.shapes:
             return self.build(replace(request, settings=replace(request.settings, shapes=())), cancel)
         if refused := _REFUSED_OPTION.search(log):
             raise InputError(f"{self._program} refuses a flag: {refused[1].strip()}. Remove it, or use --python.")
-        if heard.exit_code != 0 and (unloaded := _UNLOADED_PLUGIN.search(log)):
+        if output.exit_code != 0 and (unloaded := _UNLOADED_PLUGIN.search(log)):
             raise EnvironmentFault(f"{unloaded[0]}. Build the plugin against this TensorRT, and check LD_LIBRARY_PATH.")
         self._note_gpu(log, request.settings)
-        outcome = heard.outcome(stage_reached(log))
+        outcome = output.outcome(stage_reached(log))
         if request.goal != "run" and (outcome.passed or _BUILT in log):
             # trtexec loads the engine even when told to skip inference; that is no part of this goal.
-            return Outcome(True, "build", log, heard.seconds, exit_code=heard.exit_code)
-        return replace(outcome, inconclusive="Cannot find input tensor with name" in log)
+            return Outcome(Ending.PASSED, "build", log, output.seconds, exit_code=output.exit_code)
+        return replace(outcome, ending=Ending.UNMATCHED) if "Cannot find input tensor with name" in log else outcome
 
     def close(self) -> None:
         self._commands.close()
@@ -100,14 +100,14 @@ class TrtexecBuilder(Builder):
         return [self._program, f"--onnx={os.path.abspath(request.model)}", *flags, *["--verbose"] * request.verbose]
 
     def _read_help(self) -> Toolchain:
-        heard = self._commands.run([self._program, "--help"], _HELP_TIMEOUT)
-        self._flags = set(_FLAG.findall(heard.log))
+        output = self._commands.run([self._program, "--help"], _HELP_TIMEOUT)
+        self._flags = set(_FLAG.findall(output.log))
         if "--onnx" not in self._flags:
             raise EnvironmentFault(
                 f"{self._program} --help did not print trtexec's flags. Check that it is trtexec and that "
-                f"LD_LIBRARY_PATH has TensorRT's libraries. Its last output: {last_line(heard.log) or 'none'}"
+                f"LD_LIBRARY_PATH has TensorRT's libraries. Its last output: {last_line(output.log) or 'none'}"
             )
-        banner = _BANNER.search(heard.log)
+        banner = _BANNER.search(output.log)
         version = dotted_version(int(banner[1])) if banner else None
         rtx = "--computeCapabilities" in self._flags or "rtx" in Path(self._program).name.lower()
         rtx = rtx or (version or "").startswith("1.")

@@ -16,7 +16,7 @@ from trtbisect.errors import InputError
 from trtbisect.settings.parse import parse_flags
 
 if TYPE_CHECKING:
-    from trtbisect.diagnose.doctor import Checkup
+    from trtbisect.doctor.checkup import Checkup
 
 
 def doctor(
@@ -31,12 +31,12 @@ def doctor(
     flags = parse_flags(arguments or [], also_known=own_flags(context))
     if flags.positionals or flags.model:
         raise InputError("doctor checks the machine and takes no model; to check a model, run trtbisect MODEL.onnx")
-    from trtbisect.diagnose.stress import require_pycuda
+    from trtbisect.doctor.stress import require_pycuda
 
     if stress:
         require_pycuda()
     builder = open_builder(python, trtexec)
-    from trtbisect.diagnose.doctor import examine
+    from trtbisect.doctor.checkup import examine
 
     checkup = examine(builder, flags.settings, with_stress=stress)
     checkup.notes += flags.notes
@@ -59,7 +59,7 @@ def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:
         yield "Devices", "\n".join(devices) or "none seen"
     yield "Driver", "\n".join([checkup.driver.describe(), *(card.describe() for card in checkup.driver.cards)])
     for canary in checkup.canaries:
-        yield "Canary", f"{canary.name}: {'builds' if canary.builds else 'fails'} in {canary.seconds:.1f} s"
+        yield "Test build", f"{canary.name}: {'builds' if canary.builds else 'fails'} in {canary.seconds:.1f} s"
     if stress := checkup.stress:
         work = f"{stress.memory_passes} passes over {stress.memory_mib:,} MiB, {stress.compute_runs} computations"
         yield "Stress", f"{'failed' if stress.faults() else 'passed'}: {work}"

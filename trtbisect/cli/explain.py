@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trtbisect.cli.rows import print_rows
+from trtbisect.text import clipped
 
 if TYPE_CHECKING:
-    from trtbisect.diagnose.explain import Explanation
+    from trtbisect.explain import Explanation
 
 _MOST_NODES = 10
 _LONGEST_EVIDENCE = 300
@@ -24,7 +25,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print the failure as JSON.")] = False,
 ) -> None:
     """Say why a build failed and what to do next, from its log alone. Needs no TensorRT."""
-    from trtbisect.diagnose.explain import NO_FAILURE, explain_log
+    from trtbisect.explain import NO_FAILURE, explain_log
 
     explanation = explain_log(log, model)
     if as_json:
@@ -47,7 +48,7 @@ def _rows(explanation: Explanation) -> Iterator[tuple[str, str]]:
         if explanation.nodes is not None:
             yield "Nodes", _nodes(explanation)
         if failure.evidence:
-            yield "Evidence", "\n".join(_clip(line) for line in failure.evidence)
+            yield "Evidence", "\n".join(clipped(line, _LONGEST_EVIDENCE) for line in failure.evidence)
         for mismatch in failure.mismatches:
             yield "Warning", mismatch
     yield "Next step", explanation.next_step
@@ -56,7 +57,7 @@ def _rows(explanation: Explanation) -> Iterator[tuple[str, str]]:
 
 
 def _nodes(explanation: Explanation) -> str:
-    from trtbisect.diagnose.explain import node_label
+    from trtbisect.explain import node_label
 
     nodes = explanation.nodes or ()
     lines = [f"{node_label(node)} ({node.op})" for node in nodes[:_MOST_NODES]]
@@ -65,7 +66,3 @@ def _nodes(explanation: Explanation) -> str:
     if explanation.region_size:
         lines.append(f"The ForeignNode spans {explanation.region_size:,} of the model's nodes.")
     return "\n".join(lines) or "The log names no node of this model."
-
-
-def _clip(line: str) -> str:
-    return line if len(line) <= _LONGEST_EVIDENCE else line[:_LONGEST_EVIDENCE] + " ..."

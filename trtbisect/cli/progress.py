@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from trtbisect.bisect.meter import Progress
+from trtbisect.text import counted
+from trtbisect.trials.meter import Progress
 
 
 @contextmanager
@@ -21,8 +22,8 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
 
 
 def _describe(progress: Progress, seconds: float) -> str:
-    nodes = "" if progress.nodes is None else f"{progress.nodes:,} node{'s' * (progress.nodes != 1)} left, "
-    return f"{nodes}{progress.builds} build{'s' * (progress.builds != 1)}, {seconds:.1f} s ({progress.phase})"
+    nodes = "" if progress.nodes is None else f"{counted(progress.nodes, 'node')} left, "
+    return f"{nodes}{counted(progress.builds, 'build')}, {seconds:.1f} s ({progress.phase})"
 
 
 @contextmanager

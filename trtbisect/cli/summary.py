@@ -5,15 +5,13 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from trtbisect.api import Result
-from trtbisect.builders.base import Toolchain
 from trtbisect.cli.rows import Row, print_rows
 from trtbisect.failure.model import passing_verb
-from trtbisect.report.commands import workaround_command
+from trtbisect.files import Json
+from trtbisect.report.commands import shell, trtexec_name
 
-Json = dict[str, Any]
 _MOST_NODES = 12
 
 
@@ -104,7 +102,7 @@ def _command(repro: Json, tensorrt: Json, folder: Path, check: str | None) -> st
         return check.replace("{model}", shlex.quote(str(model))).replace("{flags}", shlex.join(repro["flags"]))
     if tensorrt["python"]:
         return shlex.join([*tensorrt["command"], str(model.with_suffix(".py"))])
-    return shlex.join([*tensorrt["command"], f"--onnx={model}", *repro["flags"]])
+    return shlex.join([*tensorrt["command"], f"--onnx={model}", *repro["trtexec_flags"]])
 
 
 def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
@@ -117,8 +115,7 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         yield "Threshold", f"{limit['quantity']}: {subject} {passes} {sizes}"
     for workaround in report["workarounds"]:
         model = folder / workaround["model"] if workaround["model"] else report["model"]["path"]
-        toolchain = Toolchain(report["tensorrt"]["product"], report["tensorrt"]["version"], ())
-        command = workaround_command(toolchain, workaround["flags"], str(model))
+        command = shell([trtexec_name(report["tensorrt"]["product"]), f"--onnx={model}", *workaround["trtexec_flags"]])
         yield "Workaround", f"{workaround['description']} Your full model {passes} with it:\n{command}"
     if report["matrix"] and not report["workarounds"]:
         tried = [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from trtbisect.cli.reduce import AsJson
-from trtbisect.text import visible
+from trtbisect.text import clipped, visible
 
 _MOST_ROWS = 25
 _SECONDS_BETWEEN_LINES = 10
@@ -64,7 +64,7 @@ def _print_summary(document: dict[str, Any], output: Path) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from trtbisect.sweep import wording
+    from trtbisect.sweep import sentences
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -83,24 +83,24 @@ def _print_summary(document: dict[str, Any], output: Path) -> None:
             say(f"... and {len(rows) - _MOST_ROWS:,} more.")
 
     def brief(entry: dict[str, Any]) -> str:
-        return wording.shortened(wording.cause(entry), 160)
+        return clipped(sentences.cause(entry), 160)
 
     changes = [
         [
-            wording.verdict(cell),
+            sentences.verdict(cell),
             *(cell[part] for part in ("model", "builder", "config")),
-            "\n".join(filter(None, [brief(cell), *wording.remarks(cell)])),
+            "\n".join(filter(None, [brief(cell), *sentences.remarks(cell)])),
         ]
-        for cell in wording.noteworthy(document)
+        for cell in sentences.noteworthy(document)
     ]
     groups = [
-        [str(group["cells"]), group["change"], brief(group), wording.reduction(group), group["repro"] or ""]
+        [str(group["cells"]), group["change"], brief(group), sentences.reduction(group), group["repro"] or ""]
         for group in document["groups"]
     ]
     show(("Result", "Model", "Builder", "Config", "Detail"), changes)
     show(("Cells", "Change", "Cause", "Reduced to", "Repro"), groups)
-    for notice in wording.notices(document):
+    for notice in sentences.notices(document):
         say(notice, "yellow")
-    say(f"{wording.headline(document)}.", "bold red" if document["exit_code"] else "bold green")
-    say(wording.tally(document))
+    say(f"{sentences.headline(document)}.", "bold red" if document["exit_code"] else "bold green")
+    say(sentences.tally(document))
     say(f"The matrix is {output / 'index.html'}")

@@ -15,7 +15,7 @@ from trtbisect.cli.rows import print_rows
 from trtbisect.settings.parse import parse_flags
 
 if TYPE_CHECKING:
-    from trtbisect.diagnose.versions import Comparison
+    from trtbisect.versions import Comparison, ReleaseResult
 
 _VERBS = {"broke": "broke it", "fixed": "fixed it", "another cause": "fails for another cause"}
 
@@ -36,17 +36,12 @@ def versions(
     """Build a model on several releases, and say which broke or fixed it."""
     flags = parse_flags(arguments or [], also_known=own_flags(context))
     model = model_path(None, flags)
-    from trtbisect.diagnose.versions import compare_versions
+    from trtbisect.versions import compare_versions
 
-    comparison = compare_versions(
-        model,
-        flags.settings,
-        python or (),
-        trtexec or (),
-        timeout,
-        output,
-        on_release=lambda release: typer.echo(f"{release.name}: {release.status}", err=True),
-    )
+    def announce(release: ReleaseResult) -> None:
+        typer.echo(f"{release.name}: {release.status}", err=True)
+
+    comparison = compare_versions(model, flags.settings, python or (), trtexec or (), timeout, output, announce)
     comparison.notes.extend(flags.notes)
     if as_json:
         print(json.dumps(comparison.to_json(), indent=2))

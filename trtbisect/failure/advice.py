@@ -70,15 +70,18 @@ def next_step(failure: Failure) -> str:
         return _more_workspace(failure.requested_bytes)
     cause = failure.cause.lower()
     if failure.kind == "environment":
-        fixes = (fix for phrases, fix in _ENVIRONMENT if any(phrase in cause for phrase in phrases))
-        fix = next(fixes, "The machine is at fault, not the model.")
-        return f"{fix} `trtbisect doctor` shows the driver and the libraries that are really loaded."
+        return f"{machine_fix(failure)} `trtbisect doctor` shows the driver and the libraries that are really loaded."
     if failure.kind == "unsupported" and "plugin" in cause and ("not found" in cause or "not find" in cause):
         return (
             f"TensorRT has neither an importer nor a plugin for {failure.operator or 'this operator'}. Load the "
             "library that implements it with --plugins, replace the operator, or try a newer release."
         )
     return _BY_KIND[failure.kind]
+
+
+def machine_fix(failure: Failure) -> str:
+    fixes = (fix for phrases, fix in _ENVIRONMENT if any(phrase in failure.cause.lower() for phrase in phrases))
+    return next(fixes, "The machine is at fault, not the model.")
 
 
 def _more_workspace(requested_bytes: int | None) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 
 Stage = Literal["setup", "parse", "build", "load", "run", "accuracy", "unknown"]
 STAGES_AFTER_BUILD = ("load", "run", "accuracy")
+MEMORY_KINDS = ("gpu-memory", "host-memory")
 Kind = Literal[
     "compiler",
     "no-kernel",

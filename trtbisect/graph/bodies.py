@@ -24,7 +24,7 @@ from trtbisect.graph.protos import (
 )
 from trtbisect.settings import ShapeRange
 
-Place = tuple[int, int]
+NodeAddress = tuple[int, int]
 """A graph's position in `all_graphs`, and a node's position in that graph."""
 
 
@@ -36,12 +36,12 @@ def inline_functions(graph: Graph) -> Graph | None:
     return graph.derive(model)
 
 
-def control_flow_nodes(graph: Graph) -> Iterator[tuple[Place, NodeProto]]:
+def control_flow_nodes(graph: Graph) -> Iterator[tuple[NodeAddress, NodeProto]]:
     for number, scope in enumerate(all_graphs(graph.model.graph)):
         yield from (((number, index), node) for index, node in enumerate(scope.node) if bodies(node))
 
 
-def open_body(graph: Graph, place: Place, which: int) -> Graph | None:
+def open_body(graph: Graph, place: NodeAddress, which: int) -> Graph | None:
     """Replaces a control-flow node by the nodes of one body, run once."""
     model, scope = _copy_at(graph, place[0])
     nodes = [copied(node) for node in scope.node]
@@ -87,7 +87,7 @@ def delete_inner(graph: Graph, number: int, keys: Collection[str], bridge: bool)
     return _finish(graph, model, scope, nodes, [name for node in removed for name in node.output], replacements, [])
 
 
-def drop_result(graph: Graph, place: Place, position: int) -> Graph | None:
+def drop_result(graph: Graph, place: NodeAddress, position: int) -> Graph | None:
     """Removes one output of an If or Loop, with the loop state that goes with it."""
     model, scope = _copy_at(graph, place[0])
     owner = scope.node[place[1]]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 
 import onnx
 from onnx import ModelProto, NodeProto
 
 from trtbisect.graph.facts import Facts
 from trtbisect.graph.inference import Inference, Memo
-from trtbisect.graph.protos import all_nodes, count_nodes, is_op, names_read, node_key
+from trtbisect.graph.protos import all_names, all_nodes, count_nodes, is_op, names_read, node_key
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import ShapeRange
 
@@ -50,6 +51,8 @@ class Graph:
         self.outputs = {value.name: value for value in model.graph.output}
         ranges = {shape.name: shape for shape in shapes}
         self.shapes = {name: ranges[name] for name in self.inputs if name in ranges}
+        self.file: Path | None = None
+        """The user's own file, for as long as building that is building this."""
         self._memo: Memo = {} if memo is None else memo
 
     def derive(self, model: ModelProto, shapes: Iterable[ShapeRange] = ()) -> Graph:
@@ -63,6 +66,11 @@ class Graph:
     @cached_property
     def node_count(self) -> int:
         return count_nodes(self.model)
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Of every node, tensor and symbolic dimension."""
+        return all_names(self.model.graph)
 
     @cached_property
     def reads(self) -> list[list[str]]:
@@ -101,6 +109,16 @@ class Graph:
     @cached_property
     def declared(self) -> dict[str, onnx.ValueInfoProto]:
         return {value.name: value for value in self.model.graph.value_info}
+
+    @cached_property
+    def constants(self) -> set[str]:
+        """The tensors that depend only on weights and static shapes."""
+        fixed = set(self.initializers)
+        for node, reads in zip(self.nodes, self.reads, strict=True):
+            from_weights = fixed.issuperset(reads) and not node.op_type.startswith("Random")
+            if from_weights or all(self.facts[name].is_constant for name in node.output if name):
+                fixed.update(node.output)
+        return fixed
 
     @cached_property
     def shape_tensors(self) -> set[str]:

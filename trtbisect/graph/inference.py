@@ -35,7 +35,7 @@ from trtbisect.settings import ShapeRange
 _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
-class _Result(NamedTuple):
+class _Inferred(NamedTuple):
     """One output at one point. An elem_type of None is unknown, as are dims of None and each None in dims."""
 
     elem_type: int | None
@@ -45,7 +45,7 @@ class _Result(NamedTuple):
 
 
 _Inputs = tuple[tuple[int, Point] | None, ...]
-Memo = dict[object, "list[_Result] | None"]
+Memo = dict[object, "list[_Inferred] | None"]
 
 
 def node_signature(node: NodeProto) -> tuple[object, ...]:
@@ -59,7 +59,7 @@ class Inference:
 
     def __init__(self, model: ModelProto, shapes: Mapping[str, ShapeRange], memo: Memo) -> None:
         self._model, self._memo = model, memo
-        self._whole: dict[object, tuple[list[list[_Result]], bool]] = {}
+        self._whole: dict[object, tuple[list[list[_Inferred]], bool]] = {}
         self.facts = Facts((value.name, input_fact(value, shapes.get(value.name))) for value in model.graph.input)
         self.faults = 0
         """How many nodes ONNX finds wrong."""
@@ -129,21 +129,21 @@ class Inference:
 
     def _at_each_point(
         self, node: NodeProto, signature: object, inputs: list[Fact | None]
-    ) -> tuple[list[list[_Result]], bool]:
+    ) -> tuple[list[list[_Inferred]], bool]:
         found = []
         for point in range(4):
             at_point = tuple((fact.elem_type, fact.points[point]) if fact else None for fact in inputs)
             if (signature, at_point) not in self._memo:
                 self._memo[signature, at_point] = self._infer(node, at_point)
             found.append(self._memo[signature, at_point])
-        fallback = found[MAX] or next(filter(None, found), [_Result(None)] * len(node.output))
+        fallback = found[MAX] or next(filter(None, found), [_Inferred(None)] * len(node.output))
         per_output = [list(results) for results in zip(*(results or fallback for results in found), strict=True)]
         return per_output, None in found[:PROBE]
 
-    def _infer(self, original: NodeProto, inputs: _Inputs) -> list[_Result] | None:
+    def _infer(self, original: NodeProto, inputs: _Inputs) -> list[_Inferred] | None:
         """None when the node is wrong for these inputs."""
         if bodies(original):
-            return [_Result(None)] * len(original.output)
+            return [_Inferred(None)] * len(original.output)
         node = copied(original)
         node.input[:] = [f"in{index}" if given else "" for index, given in enumerate(inputs)]
         node.output[:] = [name and f"out{index}" for index, name in enumerate(node.output)]
@@ -164,7 +164,7 @@ class Inference:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
             return None
         results = [
-            next((_read(value) for value in inferred if value.name == name), _Result(None)) for name in node.output
+            next((_read(value) for value in inferred if value.name == name), _Inferred(None)) for name in node.output
         ]
         if not _is_possible(node, inputs, results):
             return None
@@ -177,7 +177,7 @@ class Inference:
             return self._evaluate(node, arrays, results)
         return results
 
-    def _evaluate(self, node: NodeProto, arrays: Mapping[str, object], results: list[_Result]) -> list[_Result]:
+    def _evaluate(self, node: NodeProto, arrays: Mapping[str, object], results: list[_Inferred]) -> list[_Inferred]:
         from onnx.reference import ReferenceEvaluator
 
         opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in self._model.opset_import}
@@ -194,31 +194,31 @@ class Inference:
             return results
 
 
-def _read(value: ValueInfoProto) -> _Result:
+def _read(value: ValueInfoProto) -> _Inferred:
     if not value.type.HasField("tensor_type"):
         container = value.type.SerializeToString()
-        return _Result(TensorProto.UNDEFINED, (), None, container) if container else _Result(None)
+        return _Inferred(TensorProto.UNDEFINED, (), None, container) if container else _Inferred(None)
     tensor = value.type.tensor_type
-    return _Result(tensor.elem_type or None, declared_dims(value) if tensor.HasField("shape") else None)
+    return _Inferred(tensor.elem_type or None, declared_dims(value) if tensor.HasField("shape") else None)
 
 
-def _known(result: _Result) -> tuple[int, ...]:
+def _known(result: _Inferred) -> tuple[int, ...]:
     return tuple(dim or 0 for dim in result.dims or ())
 
 
-def _dtype(result: _Result) -> np.dtype[np.generic]:
+def _dtype(result: _Inferred) -> np.dtype[np.generic]:
     return helper.tensor_dtype_to_np_dtype(result.elem_type or TensorProto.FLOAT)
 
 
-def _is_complete(result: _Result) -> bool:
+def _is_complete(result: _Inferred) -> bool:
     return result.elem_type is not None and result.dims is not None and None not in result.dims
 
 
-def _is_small(result: _Result) -> bool:
+def _is_small(result: _Inferred) -> bool:
     return _is_complete(result) and is_tracked(result.elem_type or 0, _known(result))
 
 
-def _is_possible(node: NodeProto, inputs: _Inputs, results: list[_Result]) -> bool:
+def _is_possible(node: NodeProto, inputs: _Inputs, results: list[_Inferred]) -> bool:
     """ONNX lets a Reshape change the number of elements."""
     if is_op(node, "Reshape") and inputs and inputs[0] and results and _is_complete(results[0]):
         return math.prod(inputs[0][1].dims) == math.prod(_known(results[0]))
@@ -231,13 +231,13 @@ def _with_sizes(fact: Fact, sizes: Sequence[tuple[int, ...]]) -> Fact:
     return fact._replace(points=tuple(Point(tuple(axis[point] for axis in sizes)) for point in range(4)))
 
 
-def _settle(results: list[_Result], declared: ValueInfoProto | None, like: Fact, guessed: bool) -> Fact:
+def _settle(results: list[_Inferred], declared: ValueInfoProto | None, like: Fact, guessed: bool) -> Fact:
     """One output's fact. Gaps are filled from its declared type, then from the node's first input, `like`."""
     ranks = {len(result.dims or ()) for result in results}
     if all(map(_is_complete, results)) and len(ranks) == 1:
         points = tuple(Point(result.dims, result.value, result.container) for result in results)  # type: ignore[arg-type]
         return Fact(results[0].elem_type or 0, points, guessed)
-    stated, reference = _read(declared) if declared else _Result(None), results[MAX]
+    stated, reference = _read(declared) if declared else _Inferred(None), results[MAX]
     if declared and stated.container and reference.elem_type is None:
         return input_fact(declared, None)
     elem_type = reference.elem_type or stated.elem_type or like.elem_type or TensorProto.FLOAT

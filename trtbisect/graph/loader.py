@@ -40,6 +40,7 @@ def load_graph(path: Path, store: WeightStore, shapes: Sequence[ShapeRange]) -> 
     complete, notes = complete_shapes(model.graph, shapes)
     # Protobuf frees the cleared weights only when the whole message goes.
     graph = Graph(ModelProto.FromString(model.SerializeToString()), complete, store)
+    graph.file = path
     return graph, notes + _notes_on_shape_tensors(graph)
 
 

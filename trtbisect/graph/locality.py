@@ -94,17 +94,13 @@ class Locality:
         return kept
 
     def _find_support(self) -> set[int]:
-        graph, support = self.graph, set()
-        fixed = set(graph.initializers)
+        graph, support, fixed = self.graph, set(), set(self.graph.initializers)
         for index, node in enumerate(graph.nodes):
             outputs = list(filter(None, node.output))
-            from_weights = fixed.issuperset(graph.reads[index])
-            if from_weights:
+            if from_weights := fixed.issuperset(graph.reads[index]):
                 fixed.update(outputs)
-            feeds_a_node = any(name in graph.consumers for name in outputs)
-            if (feeds_a_node or is_op(node, "Constant")) and (
-                from_weights or all(graph.facts[name].has_value for name in outputs)
-            ):
+            is_used = is_op(node, "Constant") or any(name in graph.consumers for name in outputs)
+            if is_used and (from_weights or all(graph.facts[name].has_value for name in outputs)):
                 support.add(index)
         return support
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.message import Message
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 Proto = TypeVar("Proto", bound=Message)
 
@@ -30,6 +30,14 @@ def is_op(node: NodeProto, *op_types: str) -> bool:
 def node_key(node: NodeProto) -> str:
     """Its first output: unlike a node's name this is never missing or repeated, and it survives cuts."""
     return next(filter(None, node.output), str(node.name))
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def has_nested_bodies(node: NodeProto) -> bool:
+    return any(bodies(inner) for body in bodies(node) for inner in body.node)
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:

@@ -11,11 +11,8 @@ from typing import Any
 
 from trtbisect.builders.base import Toolchain
 from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PREVIEWS
-from trtbisect.errors import InputError
 from trtbisect.failure.model import STAGES_AFTER_BUILD, Failure
-from trtbisect.report.values import SavedValues
 from trtbisect.settings import Settings
-from trtbisect.settings.parse import parse_flags
 from trtbisect.settings.releases import spell_flags, unwritable_name
 from trtbisect.settings.values import BOUNDS
 
@@ -52,18 +49,21 @@ def steps(
     failure: Failure,
     folder: str,
     check: str | None,
-    values: SavedValues | None = None,
+    tolerance: dict[str, float] | None = None,
 ) -> list[Step]:
-    """`folder` holds the repro, relative to the bundle. `check` is the user's own command, if it may be shown."""
+    """`folder` holds the repro, relative to the bundle. `check` is the user's own command, if it may be shown.
+
+    `tolerance` is None for a repro without inputs of its own, and empty if its outputs are not compared.
+    """
     model = os.path.join(folder, "repro.onnx")
     python = Step("Python", shell(["python", os.path.join(folder, "repro.py")]), "Needs TensorRT and nothing else.")
-    trtexec = trtexec_step(toolchain, settings, model)
-    polygraphy = _polygraphy_step(toolchain, settings, failure, model, values)
+    trtexec = _trtexec_step(toolchain, settings, model)
+    polygraphy = _polygraphy_step(toolchain, settings, failure, model, tolerance)
     if failure.stage == "run":
         trtexec = _on_other_inputs(trtexec)
     elif failure.stage == "accuracy":
         trtexec = Step(trtexec.tool, "", "It does not compare outputs.")
-    if failure.stage in ("run", "accuracy") and not values:
+    if failure.stage in ("run", "accuracy") and tolerance is None:
         polygraphy = _on_other_inputs(polygraphy)
     found = [python, trtexec, polygraphy]
     if toolchain.product != "command":
@@ -83,24 +83,23 @@ def _on_other_inputs(step: Step) -> Step:
     return Step(step.tool, step.command, remark.lstrip()) if step.command else step
 
 
-def trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:
-    program = "tensorrt_rtx" if toolchain.product == "TensorRT-RTX" else "trtexec"
-    tool = "trtexec" if program == "trtexec" else "trtexec, which TensorRT-RTX calls tensorrt_rtx"
+def _trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:
+    tool = "trtexec, which TensorRT-RTX calls tensorrt_rtx" if toolchain.product == "TensorRT-RTX" else "trtexec"
     if unwritable_name(settings):
         return Step(tool, "", "Its flags cannot hold a name that has a comma or an apostrophe.")
-    return Step(tool, shell([program, f"--onnx={model}", *spell_flags(settings, toolchain.version)]))
+    return Step(tool, trtexec_command(toolchain, settings, model))
 
 
-def workaround_command(toolchain: Toolchain, flags: Iterable[str], model: str) -> str:
-    try:
-        command = trtexec_step(toolchain, parse_flags(list(flags)).settings, model).command
-    except InputError:  # They name a plugin, which is not here under that name.
-        command = ""
-    return command or shell(["trtexec", f"--onnx={model}", *flags])
+def trtexec_command(toolchain: Toolchain, settings: Settings, model: str) -> str:
+    return shell([trtexec_name(toolchain.product), f"--onnx={model}", *spell_flags(settings, toolchain.version)])
+
+
+def trtexec_name(product: str) -> str:
+    return "tensorrt_rtx" if product == "TensorRT-RTX" else "trtexec"
 
 
 def _polygraphy_step(
-    toolchain: Toolchain, settings: Settings, failure: Failure, model: str, values: SavedValues | None
+    toolchain: Toolchain, settings: Settings, failure: Failure, model: str, tolerance: dict[str, float] | None
 ) -> Step:
     if any(name.startswith("-") for name in settings.model_names()):
         return Step("Polygraphy", "", "It would take a name that starts with a dash for a flag.")
@@ -108,10 +107,10 @@ def _polygraphy_step(
     variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)
     if failure.stage in STAGES_AFTER_BUILD:
         action = ["run", model, "--trt", *["--onnxrt"] * (failure.stage == "accuracy")]
-        if values:
+        if tolerance is not None:
             action += ["--data-loader-script", os.path.join(os.path.dirname(model), "repro.py")]
             # Its own tolerances, 1e-5, fail every fp16 engine.
-            action += [word for name, limit in values.tolerance.items() for word in (f"--{name}", str(limit))]
+            action += [word for name, limit in tolerance.items() for word in (f"--{name}", str(limit))]
     else:
         action = ["convert", model, "--convert-to", "trt", "-o", "repro.engine"]
     lacking = {

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,20 +12,21 @@ from pathlib import Path
 
 from onnx import NodeProto
 
-from trtbisect.bisect.meter import Meter
 from trtbisect.builders.base import Toolchain
 from trtbisect.failure.layers import SOURCE_TAIL
 from trtbisect.failure.model import passing_verb
+from trtbisect.files import write_file
+from trtbisect.findings import Findings, Variation, Workaround
+from trtbisect.graph.blame import blame_in
 from trtbisect.graph.protos import all_nodes
-from trtbisect.report import commands, figures, words
+from trtbisect.report import commands, figures, labels, markdown
 from trtbisect.report.drawing import Drawing, draw
-from trtbisect.report.environment import Release, environment
-from trtbisect.report.findings import Findings, Variation
-from trtbisect.report.nearest import Nearest
-from trtbisect.report.sharing import Shared, SharedFault
-from trtbisect.report.validity import Answer
-from trtbisect.report.values import saved_values
-from trtbisect.strategies.blame import blame_in
+from trtbisect.report.environment import TriedRelease, environment
+from trtbisect.report.pages import templates
+from trtbisect.report.shared import Answer, Shared, SharedFault
+from trtbisect.settings import Settings
+from trtbisect.text import clipped, listed
+from trtbisect.trials.meter import Meter
 
 NEAREST_FOLDER = "nearest"
 _BY_KIND = {"crash": "crashes", "timeout": "hangs", "cuda-fault": "causes a CUDA fault in"}
@@ -35,12 +38,12 @@ _BY_STAGE = {
     "accuracy": "gives wrong results in",
 }
 _LEAD = re.compile(r"^.{0,200}(?:Error Code:? \d+: [A-Za-z ]+\(|\.(?:cpp|h|cu|cc):\d+: (?:CHECK\(false\) failed\. )?)")
-_SWITCH = re.compile(r"(tactic source|preview) (\S+)")
+_PAGES = ("issue.md", "report.html")
 _LONGEST_LINE = 700
 _MOST_LISTED_NODES = 20
 
 
-class Fault:
+class FaultSection:
     """One repro."""
 
     def __init__(self, fault: SharedFault, shared: Shared, toolchain: Toolchain, root: Path) -> None:
@@ -52,12 +55,12 @@ class Fault:
         self.flag_summary = " ".join(short)
         is_check = toolchain.product == "command"
         check = shared.scrub(toolchain.command[0]) if is_check and not shared.anonymous else None
-        values = saved_values(root / fault.folder, self.failure.stage)
-        self.steps = commands.steps(toolchain, self.settings, self.failure, fault.folder, check, values)
+        tolerance = _saved_tolerance(root / fault.folder, self.failure.stage)
+        self.steps = commands.steps(toolchain, self.settings, self.failure, fault.folder, check, tolerance)
         verb = _BY_KIND.get(self.failure.kind) or _BY_STAGE.get(self.failure.stage, "fails in")
-        self.headline = f"{words.operators(self.graph)} {verb} {'TensorRT' if is_check else toolchain.name}"
-        self.cause = words.clipped(self.failure.cause, _LONGEST_LINE)
-        self.evidence = [words.clipped(line, _LONGEST_LINE) for line in self.failure.evidence] or [self.cause]
+        self.headline = f"{labels.operators(self.graph)} {verb} {'TensorRT' if is_check else toolchain.name}"
+        self.cause = clipped(self.failure.cause, _LONGEST_LINE)
+        self.evidence = [clipped(line, _LONGEST_LINE) for line in self.failure.evidence] or [self.cause]
 
     @cached_property
     def drawing(self) -> Drawing:
@@ -71,11 +74,11 @@ class Fault:
     def listing(self) -> str:
         """The graph as text."""
         graph, nodes = self.graph, list(all_nodes(self.graph.nodes))
-        lines = [f"input {name}: {words.tensor_type(graph, name)}" for name in graph.inputs][:_MOST_LISTED_NODES]
-        lines += [f"const {name}: {words.constant(graph, name)}" for name in graph.initializers][:_MOST_LISTED_NODES]
+        lines = [f"input {name}: {labels.tensor_type(graph, name)}" for name in graph.inputs][:_MOST_LISTED_NODES]
+        lines += [f"const {name}: {labels.constant(graph, name)}" for name in graph.initializers][:_MOST_LISTED_NODES]
         lines += map(self._statement, nodes[:_MOST_LISTED_NODES])
         more = [f"and {len(nodes) - _MOST_LISTED_NODES:,} more nodes"] * (len(nodes) > _MOST_LISTED_NODES)
-        return "\n".join(words.clipped(line, 300).replace("\n", "\\n") for line in lines + more)
+        return "\n".join(clipped(line, 300).replace("\n", "\\n") for line in lines + more)
 
     @property
     def opset(self) -> str:
@@ -83,26 +86,28 @@ class Fault:
         return str(next(versions, "unknown"))
 
     def _statement(self, node: NodeProto) -> str:
-        outputs = ", ".join(f"{name}: {words.tensor_type(self.graph, name)}" for name in node.output if name)
-        operands = [words.listed([name or "none" for name in node.input], 8)] * bool(node.input)
-        return f"{outputs} = {node.op_type}({', '.join([*operands, *words.attributes(node)])})"
+        outputs = ", ".join(f"{name}: {labels.tensor_type(self.graph, name)}" for name in node.output if name)
+        operands = [listed([name or "none" for name in node.input], 8)] * bool(node.input)
+        return f"{outputs} = {node.op_type}({', '.join([*operands, *labels.attributes(node)])})"
 
 
 @dataclass(frozen=True)
-class Cure:
+class WorkaroundSection:
     description: str
     command: str
     rewrites: bool
 
 
 class Contents:
-    def __init__(self, findings: Findings, shared: Shared, releases: list[Release], meter: Meter, root: Path) -> None:
+    def __init__(
+        self, findings: Findings, shared: Shared, releases: list[TriedRelease], meter: Meter, root: Path
+    ) -> None:
         """The repros are saved under `root` already."""
         assert findings.toolchain and findings.original
         self._toolchain, self._shared = findings.toolchain, shared
         toolchain, diagnosis, scrub = findings.toolchain, shared.diagnosis, shared.scrub
         self.anonymous, self.is_check = shared.anonymous, toolchain.product == "command"
-        self.faults = [Fault(fault, shared, toolchain, root) for fault in shared.faults]
+        self.faults = [FaultSection(fault, shared, toolchain, root) for fault in shared.faults]
         self.main = main = self.faults[0]
         self.title = f"{main.headline}: {_gist(main.failure.cause)}"
         self.passes = passing_verb(main.failure.stage)
@@ -118,7 +123,7 @@ class Contents:
         # A cause that the full model gave can print its names and weights.
         self.releases = [replace(one, cause="" if shared.anonymous else scrub(one.cause)) for one in releases]
         if not any(release.name == toolchain.name for release in releases):
-            self.releases.append(Release("unknown" if self.is_check else toolchain.name, "fails", ""))
+            self.releases.append(TriedRelease("unknown" if self.is_check else toolchain.name, "fails", ""))
         self.needs = list(map(scrub, diagnosis.needs))
         self.thresholds = [
             f"The {'full model' if limit.on == 'model' else 'repro'} {self.passes} at {limit.builds_at:,} and fails at "
@@ -127,21 +132,18 @@ class Contents:
         ]
         self.matrix: dict[str, list[Variation]] = defaultdict(list)
         for row in diagnosis.matrix:
-            switch = _SWITCH.fullmatch(row.setting)
-            setting, value = (switch[1], f"{switch[2]} {row.value}") if switch else (row.setting, row.value)
-            self.matrix[setting].append(replace(row, value=value, detail=words.clipped(scrub(row.detail), 300)))
+            value = f"{row.subject} {row.value}".lstrip()
+            self.matrix[row.setting].append(replace(row, value=value, detail=clipped(scrub(row.detail), 300)))
         for rows in self.matrix.values():
             if all(row.value.isdigit() for row in rows):
                 rows.sort(key=lambda row: int(row.value))
         self.cures = [
-            Cure(scrub(cure.description), self._cure_command(cure.flags, cure.model), cure.model is not None)
+            WorkaroundSection(scrub(cure.description), self._command(cure), cure.model is not None)
             for cure in diagnosis.workarounds
             if cure.verified
         ]
         self.withheld_cures = len((findings.diagnosis or diagnosis).workarounds) - len(diagnosis.workarounds)
-        self.tried = [
-            words.clipped(scrub(f"{one.description} {one.outcome}"), _LONGEST_LINE) for one in diagnosis.tried
-        ]
+        self.tried = [clipped(scrub(f"{one.description} {one.outcome}"), _LONGEST_LINE) for one in diagnosis.tried]
         self.builds, self.seconds = meter.builds, meter.seconds
         self.chart = figures.chart(meter.history or [(0, self.original_nodes)])
         self.checker = self.onnxruntime = Answer(None)
@@ -149,28 +151,40 @@ class Contents:
 
     def add_answers(self, checker: Answer, onnxruntime: Answer) -> None:
         self.checker, self.onnxruntime = (
-            replace(answer, reason=words.clipped(self._shared.scrub(answer.reason), 300))
-            for answer in (checker, onnxruntime)
+            replace(answer, reason=clipped(self._shared.scrub(answer.reason), 300)) for answer in (checker, onnxruntime)
         )
 
-    def add_nearest(self, nearest: Nearest) -> None:
-        self.nearest = f"The repro {self.passes} {words.clipped(nearest.difference, 300)}."
-        settings = self._shared.settings(nearest.case.settings)
+    def add_nearest(self, settings: Settings, difference: str) -> None:
+        self.nearest = f"The repro {self.passes} {clipped(difference, 300)}."
+        settings = self._shared.settings(settings)
         check = None if self.anonymous else self._shared.scrub(self._toolchain.command[0])
         steps = commands.steps(self._toolchain, settings, self.main.failure, NEAREST_FOLDER, check)
         self.nearest_command = next(step.command for step in steps if step.command)
 
-    def _cure_command(self, flags: tuple[str, ...], model: str | None) -> str:
-        paths = self._shared.file_names
-        shown = [
-            f"{name}={paths[value]}" if value in paths else flag
-            for flag in flags
-            for name, _, value in [flag.partition("=")]
-        ]
-        return commands.workaround_command(self._toolchain, shown, model or self.model)
+    def _command(self, workaround: Workaround) -> str:
+        settings = self._shared.settings(workaround.settings)
+        return commands.trtexec_command(self._toolchain, settings, workaround.model or self.model)
+
+
+def compile_templates() -> None:
+    for name in (*_PAGES, "base.html", "base.css", "report.css", "parts.html"):
+        templates().get_template(name)
+
+
+def write_pages(contents: Contents, root: Path) -> None:
+    for name in _PAGES:
+        page = templates().get_template(name).render(report=contents, md=markdown, labels=labels, figures=figures)
+        write_file(root / name, page)
+
+
+def _saved_tolerance(folder: Path, stage: str) -> dict[str, float] | None:
+    if stage == "accuracy" and (folder / "expected.npz").exists():
+        with zipfile.ZipFile(folder / "expected.npz") as archive:
+            return dict(json.loads(archive.comment))
+    return {} if (folder / "inputs.npz").exists() else None
 
 
 def _gist(cause: str) -> str:
     """The part of a cause that fits a title: messages end with what is specific, after their source and code."""
     text = SOURCE_TAIL.split(cause.partition("\n")[0], 1)[0]
-    return words.clipped(_LEAD.sub("", text).strip() or text, 120)
+    return clipped(_LEAD.sub("", text).strip() or text, 120)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
 
-from trtbisect.bisect.meter import Meter
 from trtbisect.failure.advice import next_step
-from trtbisect.report.findings import Diagnosis, Findings, Workaround
+from trtbisect.files import Json
+from trtbisect.findings import Diagnosis, Findings, Workaround
+from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.isolate.repro import Repro
 from trtbisect.settings import Settings
-
-if TYPE_CHECKING:
-    from trtbisect.strategies.isolate import Repro
+from trtbisect.settings.releases import spell_flags
+from trtbisect.trials.meter import Meter
 
 SCHEMA_VERSION = 1
 _MOST_LISTED_NODES = 200
-Json = dict[str, Any]
 
 
 def fault_folder(number: int) -> str:
@@ -26,6 +25,7 @@ def fault_folder(number: int) -> str:
 def report_document(findings: Findings, meter: Meter) -> Json:
     toolchain, failure, repro = findings.toolchain, findings.failure, findings.repro
     diagnosis = findings.diagnosis or Diagnosis()
+    version = toolchain.version if toolchain else None
     anonymous = dict(enumerate(findings.anonymous_settings, 1))
     return {
         "schema_version": SCHEMA_VERSION,
@@ -38,21 +38,21 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "precision": findings.precision and asdict(findings.precision),
         "failure": failure and failure.to_json(),
         "next_step": failure and next_step(failure),
-        "repro": repro and _repro(repro, "repro.onnx", anonymous.get(1)),
+        "repro": repro and _repro(repro, "repro.onnx", anonymous.get(1), version),
         "anonymous": bool(anonymous),
         "nearest": findings.nearest and {"model": "nearest/repro.onnx", "difference": findings.nearest},
         "needs": diagnosis.needs,
         "matrix": [
-            {"setting": row.setting, "value": row.value, "effect": row.effect, "detail": row.detail}
+            {"setting": row.label, "value": row.value, "effect": row.effect, "detail": row.detail}
             for row in diagnosis.matrix
         ],
         "thresholds": [asdict(threshold) for threshold in diagnosis.thresholds],
-        "workarounds": [_workaround(workaround) for workaround in diagnosis.workarounds],
-        "tried": [_workaround(workaround) for workaround in diagnosis.tried],
+        "workarounds": [_workaround(workaround, version) for workaround in diagnosis.workarounds],
+        "tried": [_workaround(workaround, version) for workaround in diagnosis.tried],
         "other_faults": [
             {
                 "failure": other.failure.to_json(),
-                "repro": _repro(other, f"{fault_folder(number)}/repro.onnx", anonymous.get(number)),
+                "repro": _repro(other, f"{fault_folder(number)}/repro.onnx", anonymous.get(number), version),
             }
             for number, other in enumerate(findings.other_faults, 2)
         ],
@@ -61,15 +61,13 @@ def report_document(findings: Findings, meter: Meter) -> Json:
     }
 
 
-def _repro(repro: Repro, model: str, anonymous_settings: Settings | None) -> Json:
-    from trtbisect.graph.protos import all_nodes, node_key
-
+def _repro(repro: Repro, model: str, anonymous_settings: Settings | None, version: str | None) -> Json:
     nodes = list(all_nodes(repro.case.graph.nodes))[:_MOST_LISTED_NODES]
     return {
         "model": model,
         "nodes": repro.case.graph.node_count,
         "minimal": repro.minimal,
-        "flags": (anonymous_settings or repro.case.settings).flags(),
+        **_flags(anonymous_settings or repro.case.settings, version),
         "confirmed": repro.confirmed,
         "failed": repro.failed,
         "attempts": repro.attempts,
@@ -79,10 +77,14 @@ def _repro(repro: Repro, model: str, anonymous_settings: Settings | None) -> Jso
     }
 
 
-def _workaround(workaround: Workaround) -> Json:
+def _flags(settings: Settings, version: str | None) -> Json:
+    return {"flags": settings.flags(), "trtexec_flags": spell_flags(settings, version)}
+
+
+def _workaround(workaround: Workaround, version: str | None) -> Json:
     return {
         "description": workaround.description,
-        "flags": list(workaround.flags),
+        **_flags(workaround.settings, version),
         "model": workaround.model,
         "verified": workaround.verified,
         "outcome": workaround.outcome,

@@ -11,8 +11,8 @@ from onnx import AttributeProto, NodeProto
 
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_graphs, all_nodes
-from trtbisect.report import words
-from trtbisect.text import visible
+from trtbisect.report import labels
+from trtbisect.text import clipped, visible
 
 _MOST_NODES = 120
 _MOST_DETAILED_NODES = 12
@@ -45,8 +45,8 @@ class Box:
     """Its centre."""
 
     def measure(self) -> None:
-        self.title = words.clipped(_one_line(self.title), _WIDEST_TEXT)
-        self.lines = [(role, words.clipped(_one_line(text), _WIDEST_TEXT)) for role, text in self.lines]
+        self.title = clipped(_one_line(self.title), _WIDEST_TEXT)
+        self.lines = [(role, clipped(_one_line(text), _WIDEST_TEXT)) for role, text in self.lines]
         widest = max([len(self.title) * 1.12, *(len(text) for _, text in self.lines)])
         self.w, self.h = round(widest * _CHARACTER + 2 * _MARGIN), _LINE * (1 + len(self.lines)) + _MARGIN
 
@@ -107,13 +107,13 @@ class _Sketch:
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
                 results += self._add_body(attribute, node, sources)
-        details = [f"{name}: {words.constant(graph, name)}" for name in reads if name in self._constants]
-        details += words.attributes(node)
-        types = [f"→ {words.tensor_type(graph, name)}" for name in node.output if name]
+        details = [f"{name}: {labels.constant(graph, name)}" for name in reads if name in self._constants]
+        details += labels.attributes(node)
+        types = [f"→ {labels.tensor_type(graph, name)}" for name in node.output if name]
         shown = details[:_MOST_DETAILS] + [f"and {len(details) - _MOST_DETAILS} more"] * (len(details) > _MOST_DETAILS)
-        lines = [("name", words.node_label(node)), *(("detail", text) for text in shown)] if self._detailed else []
+        lines = [("name", labels.node_label(node)), *(("detail", text) for text in shown)] if self._detailed else []
         lines += [("place", place)] * bool(place) + [("place", f"{len(node.input)} inputs")] * (drawn != tensors)
-        tip = "\n".join([f"{node.op_type} {words.node_label(node)}", *details[:20], *types[:20]])
+        tip = "\n".join([f"{node.op_type} {labels.node_label(node)}", *details[:20], *types[:20]])
         box = Box("blamed" if blamed else "node", node.op_type, lines, tip)
         box.depth = 1 + max((other.depth for other in (*map(sources.get, drawn), *results) if other), default=0)
         for name in drawn:
@@ -130,7 +130,7 @@ class _Sketch:
         sources.update(dict.fromkeys(node.output, box))
 
     def add_tensor(self, name: str, role: str, depth: int = 0) -> Box:
-        kind = words.tensor_type(self._graph, name)
+        kind = labels.tensor_type(self._graph, name)
         self.boxes.append(Box("tensor", name, [("type", kind)], f"{role} {name}\n{kind}", depth))
         return self.boxes[-1]
 

@@ -20,7 +20,7 @@ VERSIONS_SCHEMA = 1
 
 
 @dataclass(frozen=True)
-class Release:
+class TriedRelease:
     name: str
     status: str
     cause: str
@@ -63,7 +63,7 @@ def _container() -> str:
     return "no container detected"
 
 
-def stored_releases(stored: Path, model: Path) -> list[Release]:
+def stored_releases(stored: Path, model: Path) -> list[TriedRelease]:
     """What `trtbisect versions` found for this very model. Raises InputError for a file that cannot be used."""
     if not stored.exists():
         return []
@@ -74,7 +74,7 @@ def stored_releases(stored: Path, model: Path) -> list[Release]:
         if document["model_sha256"] != file_digest(model):
             return []
         return [
-            Release(
+            TriedRelease(
                 f"{entry['product']} {entry['version'] or UNKNOWN}", str(entry["status"]), str(entry["cause"] or "")
             )
             for entry in document["releases"]

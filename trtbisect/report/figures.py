@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, node_key
-from trtbisect.report import words
+from trtbisect.report import labels
+from trtbisect.text import clipped, counted, listed
 
 CHART_WIDTH, CHART_HEIGHT = 440, 130
 _MOST_NEIGHBOURS = 3
@@ -43,7 +44,7 @@ def places(repro: Graph, original: Graph, neutral: Mapping[str, str] | None) -> 
 
     def described(positions: list[int]) -> str:
         nodes = [original.nodes[other] for other in dict.fromkeys(positions) if other not in inside]
-        return words.listed([f"{node.op_type} {words.node_label(node)}" for node in nodes], _MOST_NEIGHBOURS)
+        return listed([f"{node.op_type} {labels.node_label(node)}" for node in nodes], _MOST_NEIGHBOURS)
 
     def place(position: int, op: str, name: str) -> Place:
         if neutral is not None:
@@ -52,7 +53,7 @@ def places(repro: Graph, original: Graph, neutral: Mapping[str, str] | None) -> 
         after = [other for output in original.nodes[position].output for other in original.consumers.get(output, ())]
         return Place(position, op, name, described(before), described(after))
 
-    return [place(position, node.op_type, words.node_label(node)) for position, node in found]
+    return [place(position, node.op_type, labels.node_label(node)) for position, node in found]
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,9 @@ def log_lines(log: str, evidence: Sequence[str]) -> list[LogLine]:
     result, expected = [], 0
     for index in sorted(index for index in shown if 0 <= index < len(lines)):
         if index > expected:
-            result.append(LogLine(0, f"{words.counted(index - expected, 'line')} more in build.log", "gap"))
+            result.append(LogLine(0, f"{counted(index - expected, 'line')} more in build.log", "gap"))
         severity = _SEVERITY.search(lines[index], 0, 60)
         role = "cause" if index in marks else "" if not severity else "warning" if severity[1] == "W" else "error"
-        result.append(LogLine(index + 1, words.clipped(lines[index].rstrip("\r"), _LONGEST_LOG_LINE), role))
+        result.append(LogLine(index + 1, clipped(lines[index].rstrip("\r"), _LONGEST_LOG_LINE), role))
         expected = index + 1
     return result

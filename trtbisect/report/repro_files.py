@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from trtbisect.bisect.candidate import Candidate
 from trtbisect.builders.base import Toolchain
 from trtbisect.files import write_file
 from trtbisect.graph.weights import external_bytes, save_linked, save_standalone
+from trtbisect.isolate.repro import Repro
 from trtbisect.report.script import repro_script
-from trtbisect.strategies.isolate import Repro
+from trtbisect.trials.candidate import Candidate
 
 _EMBED_BYTES = 256 << 20
 """Above this the weights go to a file beside the model, so that they never have to be in memory."""

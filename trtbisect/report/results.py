@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Callable
 from pathlib import Path
 
-from trtbisect.bisect.candidate import Candidate
-from trtbisect.bisect.meter import Meter
-from trtbisect.builders.base import Builder
-from trtbisect.files import write_file
-from trtbisect.report.document import Json, fault_folder, report_document
-from trtbisect.report.findings import Findings
+from trtbisect.builders.base import Toolchain
+from trtbisect.files import Json, write_json
+from trtbisect.findings import Findings
+from trtbisect.graph.index import Graph
+from trtbisect.isolate.repro import Repro
+from trtbisect.report.document import fault_folder, report_document
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_checkpoint, save_model, save_script
-from trtbisect.strategies.isolate import Repro
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.meter import Meter
 
 
 class Results:
     """An earlier run's results stay until this one has something to put in their place."""
 
-    def __init__(self, folder: Folder, findings: Findings, meter: Meter, builder: Builder) -> None:
+    def __init__(self, folder: Folder, findings: Findings, meter: Meter, toolchain: Callable[[], Toolchain]) -> None:
         self._folder, self._findings, self._meter = folder, findings, meter
-        self.builder = builder
+        self._toolchain = toolchain
+        self.save_values: Callable[[Graph, Path], None] | None = None
         self._cleared = False
 
     def checkpoint(self, repro: Repro) -> None:
@@ -34,7 +36,8 @@ class Results:
     def save_case(self, case: Candidate, fault: int = 1) -> Path:
         """The model with its own weights, and any values that it runs on."""
         path = save_model(case, self._folder_of(fault) / "repro.onnx")
-        self.builder.save_values(case.graph, path.parent)
+        if self.save_values:
+            self.save_values(case.graph, path.parent)
         return path
 
     def record(self, repro: Repro, fault: int = 1) -> None:
@@ -44,7 +47,7 @@ class Results:
             findings.repro = repro
         else:
             findings.other_faults.append(repro)
-        save_script(repro, self.builder.toolchain(), findings.timeout, self._folder_of(fault))
+        save_script(repro, self._toolchain(), findings.timeout, self._folder_of(fault))
         self.write_report()
 
     def withdraw(self) -> None:
@@ -56,11 +59,11 @@ class Results:
     def write_report(self) -> Json:
         findings, path = self._findings, self._folder.root / "report.json"
         if findings.toolchain:
-            findings.toolchain = self.builder.toolchain()  # Some warnings appear only after a build.
+            findings.toolchain = self._toolchain()  # Some warnings appear only after a build.
         document = report_document(findings, self._meter)
         if findings.status != "partial" or findings.repro or not path.exists():
             self._clear_once()
-            write_file(path, json.dumps(document, indent=2) + "\n")
+            write_json(path, document)
         return document
 
     def _folder_of(self, fault: int) -> Path:

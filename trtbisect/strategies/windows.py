@@ -7,9 +7,9 @@ from itertools import chain, islice
 
 from trtbisect.bisect.reduction import Reduction
 from trtbisect.failure.blame import Blame
+from trtbisect.graph.blame import blame_in
 from trtbisect.graph.cut import cut
 from trtbisect.graph.locality import Locality
-from trtbisect.strategies.blame import blame_in
 
 SMALL, LARGE = 8, 32
 _FIRST_FEW = 3

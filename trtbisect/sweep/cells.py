@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 from trtbisect.settings import Settings
 
-Status = Literal["builds", "fails", "environment", "skipped"]
-Change = Literal["new", "same", "regressed", "fixed", "changed", "flaky"]
+CellStatus = Literal["builds", "fails", "environment", "skipped"]
+CellChange = Literal["new", "same", "regressed", "fixed", "changed", "flaky"]
 
 
-class Key(NamedTuple):
+class CellKey(NamedTuple):
     """What makes a cell the same one from night to night."""
 
     model: str
@@ -32,7 +32,7 @@ class BuilderSpec:
 
 @dataclass(frozen=True)
 class Cell:
-    key: Key
+    key: CellKey
     path: Path
     builder: BuilderSpec
     settings: Settings
@@ -55,11 +55,11 @@ class ModelFiles:
 
 
 @dataclass(frozen=True)
-class Result:
+class CellResult:
     """The history stores this by field name, so a new field needs a default and none may be renamed."""
 
-    status: Status
-    change: Change = "new"
+    status: CellStatus
+    change: CellChange = "new"
     flags: list[str] = field(default_factory=list)
     content: str | None = None
     tensorrt: str | None = None
@@ -97,6 +97,6 @@ class Task:
 
     cell: Cell
     files: ModelFiles
-    baseline: Result | None = None
-    interrupted: Result | None = None
+    baseline: CellResult | None = None
+    interrupted: CellResult | None = None
     """What the sweep that is being resumed found."""

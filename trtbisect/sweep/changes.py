@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from trtbisect.sweep.cells import Change, Result
+from trtbisect.sweep.cells import CellChange, CellResult
 
 NEEDS_CONFIRMING = ("regressed", "fixed", "changed")
 _INGREDIENTS = {"tensorrt": "tensorrt", "driver": "driver", "gpu": "gpu", "model": "content", "flags": "flags"}
@@ -12,7 +12,7 @@ _INGREDIENTS = {"tensorrt": "tensorrt", "driver": "driver", "gpu": "gpu", "model
 _LARGE_MOVES = {"seconds": (1.5, 2.0), "engine_bytes": (1.1, 4096)}
 
 
-def compare(result: Result, baseline: Result | None) -> Change:
+def compare(result: CellResult, baseline: CellResult | None) -> CellChange:
     if baseline is None:
         return "new"
     if not result.is_verdict:
@@ -23,7 +23,7 @@ def compare(result: Result, baseline: Result | None) -> Change:
     return "same" if result.cause_key == baseline.cause_key or result.cause == baseline.cause else "changed"
 
 
-def settle(first: Result, second: Result, baseline: Result | None) -> Result:
+def settle(first: CellResult, second: CellResult, baseline: CellResult | None) -> CellResult:
     """The result of a cell whose first build differed from the baseline, given a second one."""
     change = compare(first, baseline)
     if compare(second, baseline) == change:
@@ -33,11 +33,11 @@ def settle(first: Result, second: Result, baseline: Result | None) -> Result:
     return replace(passed or failed, change="flaky", failure=failed.failure, evidence=failed.evidence)
 
 
-def becomes_baseline(result: Result) -> bool:
+def becomes_baseline(result: CellResult) -> bool:
     return result.is_verdict and result.change != "flaky"
 
 
-def differences(result: Result, baseline: Result | None) -> list[dict[str, object]]:
+def differences(result: CellResult, baseline: CellResult | None) -> list[dict[str, object]]:
     if baseline is None or not result.is_verdict:
         return []
     return [
@@ -47,7 +47,7 @@ def differences(result: Result, baseline: Result | None) -> list[dict[str, objec
     ]
 
 
-def large_moves(result: Result, baseline: Result | None) -> list[dict[str, object]]:
+def large_moves(result: CellResult, baseline: CellResult | None) -> list[dict[str, object]]:
     if baseline is None or not result.status == baseline.status == "builds":
         return []
     moves: list[dict[str, object]] = []

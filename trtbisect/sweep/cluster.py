@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import chunks
-from trtbisect.sweep.cells import BuilderSpec, Key, Result, Task
-from trtbisect.sweep.history import Reduction
-from trtbisect.sweep.triage import Job
+from trtbisect.sweep.cells import BuilderSpec, CellKey, CellResult, Task
+from trtbisect.sweep.history import GroupReduction
+from trtbisect.sweep.triage import ReductionJob
 
 try:
     from distributed import Client, KilledWorker, Security
@@ -36,7 +36,7 @@ WORKER_WAIT_SECONDS = 120
 _CHECK_SECONDS = 2
 _ATTEMPTS = 4
 Work = TypeVar("Work")
-Answer = TypeVar("Answer")
+Reply = TypeVar("Reply")
 
 
 class _Undone(Exception):
@@ -74,19 +74,19 @@ class Cluster:
         self._stopping.set()
         self._client.close()
 
-    def build(self, tasks: Sequence[Task]) -> Generator[tuple[Key, Result]]:
-        def one(task: Task) -> tuple[Key, Result]:
+    def build(self, tasks: Sequence[Task]) -> Generator[tuple[CellKey, CellResult]]:
+        def one(task: Task) -> tuple[CellKey, CellResult]:
             try:
                 return task.cell.key, self._call(task, remote.build_cell, self._sweep, task)
             except _Undone as fault:
-                return task.cell.key, Result("environment", reason=str(fault))
+                return task.cell.key, CellResult("environment", reason=str(fault))
 
         yield from self._each(one, [(task.cell.builder, task) for task in tasks])
         with suppress(OSError):  # A worker that misses this closes them a minute later.
-            self._client.run(remote.close_idle_stations, self._sweep, on_error="ignore")
+            self._client.run(remote.close_idle_builders, self._sweep, on_error="ignore")
 
-    def reduce(self, jobs: Sequence[Job], output: Path) -> Generator[tuple[str, Reduction]]:
-        def one(job: Job) -> tuple[str, Reduction]:
+    def reduce(self, jobs: Sequence[ReductionJob], output: Path) -> Generator[tuple[str, GroupReduction]]:
+        def one(job: ReductionJob) -> tuple[str, GroupReduction]:
             try:
                 reduction, bundle = self._call(job.task, remote.reduce_job, job, self._jobs)
             except _Undone as fault:
@@ -97,7 +97,7 @@ class Cluster:
 
         yield from self._each(one, [(job.task.cell.builder, job) for job in jobs])
 
-    def _each(self, do: Callable[[Work], Answer], work: Sequence[tuple[BuilderSpec, Work]]) -> Generator[Answer]:
+    def _each(self, do: Callable[[Work], Reply], work: Sequence[tuple[BuilderSpec, Work]]) -> Generator[Reply]:
         """Keeps little more under way than the workers can take, since their memory holds each model sent."""
         shares = defaultdict(list)
         for spec, item in work:
@@ -113,7 +113,7 @@ class Cluster:
             for pool in pools.values():
                 pool.shutdown(wait=False, cancel_futures=True)
 
-    def _call(self, task: Task, function: Callable[..., Answer], *arguments: object) -> Answer:
+    def _call(self, task: Task, function: Callable[..., Reply], *arguments: object) -> Reply:
         """Dask itself moves work off a worker that dies, but not the files that the worker held."""
         spec = task.cell.builder
         for _ in range(_ATTEMPTS):
@@ -129,7 +129,7 @@ class Cluster:
                         future.exception(_CHECK_SECONDS)
                     except StillRunning:
                         self._require_worker(spec)
-                answer: Answer = future.result()
+                answer: Reply = future.result()
                 return answer
             except (CancelledError, KilledWorker, OSError) as error:
                 last = error

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
-from trtbisect.sweep.cells import Cell, Change, Key, Result, Status
+from trtbisect.files import Json
+from trtbisect.sweep.cells import Cell, CellChange, CellKey, CellResult, CellStatus
 from trtbisect.sweep.changes import differences, large_moves
-from trtbisect.sweep.history import Baseline, History, Reduction
+from trtbisect.sweep.history import Baseline, GroupReduction, History
 from trtbisect.sweep.manifest import Manifest
 from trtbisect.sweep.triage import Group, is_expected
 
 SCHEMA_VERSION = 1
-Json = dict[str, Any]
 _COPIED = ("status", "change", "flags", "content", "tensorrt", "driver", "gpu", "seconds", "engine_bytes", "failure")
 
 
 def sweep_document(
-    manifest: Manifest, results: Mapping[Key, Result], groups: Sequence[Group], history: History, output: Path
+    manifest: Manifest, results: Mapping[CellKey, CellResult], groups: Sequence[Group], history: History, output: Path
 ) -> Json:
     baselines, reductions = history.baselines(), history.reductions()
     listed = [_group(group, reductions.get(group.id), output) for group in groups]
@@ -39,8 +39,8 @@ def sweep_document(
         "resumed": history.resumed,
         "exit_code": 1 if regressions else 4 if faults else 0,
         "regressions": regressions,
-        "statuses": {status: statuses[status] for status in get_args(Status)},
-        "changes": {change: changes[change] for change in get_args(Change)},
+        "statuses": {status: statuses[status] for status in get_args(CellStatus)},
+        "changes": {change: changes[change] for change in get_args(CellChange)},
         "environment_faults": [
             {"builder": builder, "reason": reason, "cells": count} for (builder, reason), count in faults.items()
         ],
@@ -51,7 +51,7 @@ def sweep_document(
     }
 
 
-def _cell(cell: Cell, result: Result, baseline: Baseline | None, group: Json | None, run: int) -> Json:
+def _cell(cell: Cell, result: CellResult, baseline: Baseline | None, group: Json | None, run: int) -> Json:
     before = baseline.result if baseline else None
     return {
         **cell.key._asdict(),
@@ -73,7 +73,7 @@ def _cell(cell: Cell, result: Result, baseline: Baseline | None, group: Json | N
     }
 
 
-def _group(group: Group, reduction: Reduction | None, output: Path) -> Json:
+def _group(group: Group, reduction: GroupReduction | None, output: Path) -> Json:
     has_repro = reduction and reduction.nodes is not None and (output / reduction.folder / "report.json").exists()
     return {
         "id": group.id,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtbisect.errors import InputError
-from trtbisect.sweep.cells import Key, Result
+from trtbisect.sweep.cells import CellKey, CellResult
 from trtbisect.sweep.changes import becomes_baseline
 
 SCHEMA_VERSION = 1
@@ -38,10 +38,10 @@ class Baseline(NamedTuple):
     run: int
     since: int
     """The first run of its streak with this outcome."""
-    result: Result
+    result: CellResult
 
 
-class Point(NamedTuple):
+class PastResult(NamedTuple):
     run: int
     status: str
     change: str
@@ -50,8 +50,8 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """Stored by field name, like Result."""
+class GroupReduction:
+    """Stored by field name, like CellResult."""
 
     run: int
     folder: str
@@ -96,15 +96,15 @@ class History:
     def close(self) -> None:
         self._database.close()
 
-    def baselines(self) -> dict[Key, Baseline]:
+    def baselines(self) -> dict[CellKey, Baseline]:
         rows = self._database.execute("SELECT model, builder, config, run, since, result FROM baselines")
-        return {Key(*row[:3]): Baseline(row[3], row[4], _result(row[5])) for row in rows}
+        return {CellKey(*row[:3]): Baseline(row[3], row[4], _result(row[5])) for row in rows}
 
-    def results_so_far(self) -> dict[Key, Result]:
+    def results_so_far(self) -> dict[CellKey, CellResult]:
         rows = self._database.execute("SELECT model, builder, config, result FROM results WHERE run = ?", (self.run,))
-        return {Key(*row[:3]): _result(row[3]) for row in rows}
+        return {CellKey(*row[:3]): _result(row[3]) for row in rows}
 
-    def earlier_points(self, runs: int) -> dict[Key, list[Point]]:
+    def earlier_points(self, runs: int) -> dict[CellKey, list[PastResult]]:
         """Each cell's results in that many runs before this one, oldest first."""
         points = defaultdict(list)
         for row in self._database.execute(
@@ -112,25 +112,25 @@ class History:
             "WHERE run BETWEEN ? AND ? ORDER BY run",
             (self.run - runs, self.run - 1),
         ):
-            points[Key(*row[:3])].append(Point(*row[3:]))
+            points[CellKey(*row[:3])].append(PastResult(*row[3:]))
         return dict(points)
 
     def start_times(self) -> dict[int, str]:
         return dict(self._database.execute("SELECT run, started FROM runs"))
 
-    def record(self, key: Key, result: Result) -> None:
+    def record(self, key: CellKey, result: CellResult) -> None:
         with self._database:
             self._insert(key, result)
 
-    def reductions(self) -> dict[str, Reduction]:
+    def reductions(self) -> dict[str, GroupReduction]:
         rows = self._database.execute("SELECT group_id, reduction FROM reductions")
-        return {group: Reduction(**json.loads(text)) for group, text in rows}
+        return {group: GroupReduction(**json.loads(text)) for group, text in rows}
 
-    def record_reduction(self, group: str, reduction: Reduction) -> None:
+    def record_reduction(self, group: str, reduction: GroupReduction) -> None:
         with self._database:
             self._database.execute("REPLACE INTO reductions VALUES (?, ?)", (group, json.dumps(vars(reduction))))
 
-    def finish(self, results: Mapping[Key, Result]) -> None:
+    def finish(self, results: Mapping[CellKey, CellResult]) -> None:
         with self._database as database:
             # A resumed run can hold cells that have since left the manifest.
             database.execute("DELETE FROM results WHERE run = ? OR run <= ?", (self.run, self.run - KEPT_RUNS))
@@ -145,7 +145,7 @@ class History:
                     )
             database.execute("UPDATE runs SET finished = ? WHERE run = ?", (_now(), self.run))
 
-    def _insert(self, key: Key, result: Result) -> None:
+    def _insert(self, key: CellKey, result: CellResult) -> None:
         figures = (result.status, result.change, result.seconds, result.engine_bytes)
         self._database.execute(
             "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -153,8 +153,8 @@ class History:
         )
 
 
-def _result(text: str) -> Result:
-    return Result(**json.loads(text))
+def _result(text: str) -> CellResult:
+    return CellResult(**json.loads(text))
 
 
 def _now() -> str:

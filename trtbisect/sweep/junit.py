@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from trtbisect.sweep import wording
-from trtbisect.sweep.document import Json
+from trtbisect.files import Json
+from trtbisect.sweep import sentences
 from trtbisect.text import visible
 
 
@@ -28,8 +28,8 @@ def junit_xml(document: Json) -> str:
 
 def _describe(case: Element, cell: Json) -> None:
     repro = cell["repro"] and f"repro: {cell['repro']}"
-    text = visible("\n".join(filter(None, [*cell["evidence"], *wording.remarks(cell), repro, cell["traceback"]])))
-    message = visible(": ".join(filter(None, [wording.verdict(cell), wording.cause(cell)])))
+    text = visible("\n".join(filter(None, [*cell["evidence"], *sentences.remarks(cell), repro, cell["traceback"]])))
+    message = visible(": ".join(filter(None, [sentences.verdict(cell), sentences.cause(cell)])))
     if tag := _tag(cell):
         kind = {} if tag == "skipped" else {"type": cell["change"] if tag == "failure" else cell["status"]}
         SubElement(case, tag, kind, message=message).text = text

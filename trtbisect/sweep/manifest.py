@@ -17,7 +17,7 @@ from trtbisect.errors import InputError
 from trtbisect.settings import FLAGS
 from trtbisect.settings.parse import BUILD_FLAGS, join_values, parse_flags
 from trtbisect.settings.values import LIBRARY, shown, suggestion
-from trtbisect.sweep.cells import BuilderSpec, Cell, Key
+from trtbisect.sweep.cells import BuilderSpec, Cell, CellKey
 from trtbisect.sweep.table import Table
 from trtbisect.text import read_text
 
@@ -53,7 +53,7 @@ class _Override:
     skip: str | None
     expected_failure: str | None
 
-    def selects(self, key: Key) -> bool:
+    def selects(self, key: CellKey) -> bool:
         return all(map(_matches, key, self.selectors))
 
 
@@ -100,7 +100,7 @@ def _manifest(top: Table, folder: Path, output: Path) -> Manifest:
     settings_of = cache(lambda flags: parse_flags(flags).settings)
     cells = []
     for builder, name, config in itertools.product(builders, models, configs):
-        key = Key(name, builder.name, config)
+        key = CellKey(name, builder.name, config)
         applying = [override for override in overrides if override.selects(key)]
         try:
             settings = settings_of(sum((override.flags for override in applying), configs[config]))

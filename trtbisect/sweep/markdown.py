@@ -4,38 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trtbisect.files import Json
 from trtbisect.report.markdown import code
-from trtbisect.sweep import wording
-from trtbisect.sweep.document import Json
+from trtbisect.sweep import sentences
 from trtbisect.text import visible
 
 _MOST_ROWS = 50
 
 
 def markdown_summary(document: Json) -> str:
-    lines = [f"# TensorRT sweep: {wording.headline(document).lower()}", "", wording.tally(document), ""]
-    if notices := wording.notices(document):
+    lines = [f"# TensorRT sweep: {sentences.headline(document).lower()}", "", sentences.tally(document), ""]
+    if notices := sentences.notices(document):
         lines += [*(f"- {_code(notice)}" for notice in notices[:_MOST_ROWS]), ""]
     cells = [
         [
-            wording.verdict(cell),
+            sentences.verdict(cell),
             *(_entry(cell[part]) for part in ("model", "builder", "config")),
-            "<br>".join(map(_entry, filter(None, [wording.cause(cell), *wording.remarks(cell)]))),
-            _entry(cell["repro"] or ""),
+            "<br>".join(map(_entry, filter(None, [sentences.cause(cell), *sentences.remarks(cell)]))),
+            _entry(cell["repro"]),
         ]
-        for cell in wording.noteworthy(document)
+        for cell in sentences.noteworthy(document)
     ]
     groups = [
-        [str(group["cells"]), group["change"], *map(_entry, (wording.cause(group), *_reduced(group)))]
-        for group in document["groups"]
+        [str(it["cells"]), it["change"], *map(_entry, (sentences.cause(it), sentences.reduction(it), it["repro"]))]
+        for it in document["groups"]
     ]
     lines += _table("Changes", ("Result", "Model", "Builder", "Config", "Detail", "Repro"), cells)
     lines += _table("Failures by cause", ("Cells", "Change", "Cause", "Reduced to", "Repro"), groups)
     return "\n".join(lines)
-
-
-def _reduced(group: Json) -> tuple[str, str]:
-    return wording.reduction(group), group["repro"] or ""
 
 
 def _table(title: str, heads: Sequence[str], rows: list[list[str]]) -> list[str]:
@@ -46,8 +42,8 @@ def _table(title: str, heads: Sequence[str], rows: list[list[str]]) -> list[str]
     return [f"## {title}", "", *lines, "", *rest]
 
 
-def _entry(text: str) -> str:
-    return _code(text).replace("|", "\\|")
+def _entry(text: str | None) -> str:
+    return _code(text or "").replace("|", "\\|")
 
 
 def _code(text: str) -> str:

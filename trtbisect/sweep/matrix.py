@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from pathlib import Path
 
+from trtbisect.files import Json
 from trtbisect.report.pages import templates
-from trtbisect.sweep import wording
-from trtbisect.sweep.cells import Key
-from trtbisect.sweep.document import Json
-from trtbisect.sweep.history import History, Point
+from trtbisect.sweep import sentences
+from trtbisect.sweep.cells import CellKey
+from trtbisect.sweep.history import History, PastResult
 
 _SHOWN_RUNS = 14
 _MOST_SHOWN_POINTS = 100_000
@@ -22,11 +22,11 @@ def matrix_page(document: Json, history: History, output: Path) -> str:
     rows: dict[str, list[Json]] = defaultdict(list)
     columns: dict[tuple[str, str], set[str]] = defaultdict(set)
     for number, cell in enumerate(cells):
-        now = Point(document["run"], cell["status"], cell["change"], cell["seconds"], cell["engine_bytes"])
-        points = [*earlier.get(Key(cell["model"], cell["builder"], cell["config"]), ()), now]
+        now = PastResult(document["run"], cell["status"], cell["change"], cell["seconds"], cell["engine_bytes"])
+        points = [*earlier.get(CellKey(cell["model"], cell["builder"], cell["config"]), ()), now]
         rows[cell["model"]].append({**cell, "points": points, "anchor": f"cell-{number}"})
         columns[cell["builder"], cell["config"]].update(filter(None, (cell["tensorrt"], cell["gpu"])))
-    ordered = sorted(rows.items(), key=lambda row: min(map(wording.urgency, row[1])))
+    ordered = sorted(rows.items(), key=lambda row: min(map(sentences.urgency, row[1])))
     folders = {group["repro"] for group in document["groups"] if group["repro"]}
     return (
         templates(Path(__file__).with_name("templates"))
@@ -36,10 +36,10 @@ def matrix_page(document: Json, history: History, output: Path) -> str:
             rows=ordered,
             steady={model for model, row in rows.items() if all(map(_is_steady, row))},
             columns=columns,
-            noteworthy=wording.noteworthy({"cells": [cell for row in rows.values() for cell in row]}),
+            noteworthy=sentences.noteworthy({"cells": [cell for row in rows.values() for cell in row]}),
             links={folder: _front_page(folder, output) for folder in folders},
             dates={run: started[:10] for run, started in history.start_times().items()},
-            wording=wording,
+            sentences=sentences,
         )
     )
 

@@ -14,10 +14,10 @@ from distributed import get_worker
 
 from trtbisect.errors import EnvironmentFault
 from trtbisect.files import chunks
-from trtbisect.sweep.cells import BuilderSpec, Result, Task
-from trtbisect.sweep.history import Reduction
-from trtbisect.sweep.station import Station
-from trtbisect.sweep.triage import Job, reduce_group
+from trtbisect.sweep.cell_builder import CellBuilder
+from trtbisect.sweep.cells import BuilderSpec, CellResult, Task
+from trtbisect.sweep.history import GroupReduction
+from trtbisect.sweep.triage import ReductionJob, reduce_group
 
 Parcel = Sequence[tuple[str, Sequence[bytes]]]
 """Files by relative path, each in chunks."""
@@ -27,7 +27,7 @@ _IDLE_SECONDS = 60
 
 @dataclass
 class _Lease:
-    station: Station
+    cell_builder: CellBuilder
     users: int = 0
     expiry: threading.Timer | None = None
 
@@ -52,12 +52,12 @@ def unpack(parcel: Parcel, folder: Path) -> None:
             file.writelines(pieces)
 
 
-def build_cell(sweep: str, task: Task, parcel: Parcel) -> Result:
-    with _unpacked(task, parcel) as (local, _), _station(sweep, task.cell.builder) as station:
-        return station.build(local)
+def build_cell(sweep: str, task: Task, parcel: Parcel) -> CellResult:
+    with _unpacked(task, parcel) as (local, _), _cell_builder(sweep, task.cell.builder) as cell_builder:
+        return cell_builder.build(local)
 
 
-def reduce_job(job: Job, jobs: int | None, parcel: Parcel) -> tuple[Reduction, Parcel]:
+def reduce_job(job: ReductionJob, jobs: int | None, parcel: Parcel) -> tuple[GroupReduction, Parcel]:
     with _unpacked(job.task, parcel) as (local, scratch):
         folder = scratch / "repro"
         reduction = reduce_group(replace(job, task=local), folder, jobs)
@@ -65,12 +65,12 @@ def reduce_job(job: Job, jobs: int | None, parcel: Parcel) -> tuple[Reduction, P
         return reduction, [(str(path.relative_to(folder)), list(chunks(path))) for path in files]
 
 
-def close_idle_stations(sweep: str, spec: BuilderSpec | None = None) -> None:
+def close_idle_builders(sweep: str, spec: BuilderSpec | None = None) -> None:
     with _lock:
         for key, lease in list(_leases.items()):
             if key[0] == sweep and spec in (None, key[1]) and not lease.users:
                 del _leases[key]
-                lease.station.close()
+                lease.cell_builder.close()
 
 
 @contextmanager
@@ -90,20 +90,20 @@ def _unpacked(task: Task, parcel: Parcel) -> Iterator[tuple[Task, Path]]:
 
 
 @contextmanager
-def _station(sweep: str, spec: BuilderSpec) -> Iterator[Station]:
+def _cell_builder(sweep: str, spec: BuilderSpec) -> Iterator[CellBuilder]:
     with _lock:
         if (sweep, spec) not in _leases:
-            _leases[sweep, spec] = _Lease(Station(spec, Path(get_worker().local_directory)))
+            _leases[sweep, spec] = _Lease(CellBuilder(spec, Path(get_worker().local_directory)))
         lease = _leases[sweep, spec]
         lease.users += 1
         if lease.expiry:
             lease.expiry.cancel()
     try:
-        yield lease.station
+        yield lease.cell_builder
     finally:
         with _lock:
             lease.users -= 1
             if not lease.users:
-                lease.expiry = threading.Timer(_IDLE_SECONDS, close_idle_stations, (sweep, spec))
+                lease.expiry = threading.Timer(_IDLE_SECONDS, close_idle_builders, (sweep, spec))
                 lease.expiry.daemon = True
                 lease.expiry.start()

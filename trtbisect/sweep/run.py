@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
 from trtbisect.errors import InputError
-from trtbisect.files import write_file
-from trtbisect.sweep.cells import Key, ModelFiles, Result, Task
+from trtbisect.files import Json, write_file, write_json
+from trtbisect.sweep.cells import CellKey, CellResult, ModelFiles, Task
 from trtbisect.sweep.changes import compare
 from trtbisect.sweep.content import inspect_model
-from trtbisect.sweep.document import Json, sweep_document
+from trtbisect.sweep.document import sweep_document
 from trtbisect.sweep.folder import claimed_for_sweep
 from trtbisect.sweep.history import History
 from trtbisect.sweep.junit import junit_xml
+from trtbisect.sweep.local import Executor, ThisMachine
 from trtbisect.sweep.manifest import Manifest, read_manifest
 from trtbisect.sweep.markdown import markdown_summary
 from trtbisect.sweep.matrix import matrix_page
-from trtbisect.sweep.sites import Site, ThisMachine
 from trtbisect.sweep.triage import Group, group_failures, job_for, needs_reducing
 
 Listener = Callable[[str, int, int], None]
@@ -48,18 +47,18 @@ def run_sweep(
 
             cluster = stack.enter_context(closing(Cluster(scheduler, jobs)))
         history, scratch = stack.enter_context(claimed_for_sweep(output))
-        site = cluster or ThisMachine(scratch, jobs)
+        executor = cluster or ThisMachine(scratch, jobs)
         tasks = _tasks(manifest, history, progress)
-        results = _build(tasks, site, history, progress)
+        results = _build(tasks, executor, history, progress)
         groups = group_failures(tasks, results)
-        _reduce(groups, manifest, site, history, output, progress)
+        _reduce(groups, manifest, executor, history, output, progress)
 
         progress("reporting", 0, 1)
         document = sweep_document(manifest, results, groups, history, output)
         write_file(output / "junit.xml", junit_xml(document))
         write_file(output / "summary.md", markdown_summary(document))
         write_file(output / "index.html", matrix_page(document, history, output))
-        write_file(output / "sweep.json", json.dumps(document, indent=2) + "\n")
+        write_json(output / "sweep.json", document)
         # Last, so that a sweep killed before it has reported a regression reports it when resumed.
         history.finish(results)
         return document
@@ -79,10 +78,10 @@ def _tasks(manifest: Manifest, history: History, progress: Listener) -> list[Tas
     ]
 
 
-def _build(tasks: list[Task], site: Site, history: History, progress: Listener) -> dict[Key, Result]:
-    results = {task.cell.key: Result("skipped", reason=task.cell.skip) for task in tasks if task.cell.skip}
+def _build(tasks: list[Task], executor: Executor, history: History, progress: Listener) -> dict[CellKey, CellResult]:
+    results = {task.cell.key: CellResult("skipped", reason=task.cell.skip) for task in tasks if task.cell.skip}
     progress("building", len(results), len(tasks))
-    with closing(site.build([task for task in tasks if not task.cell.skip])) as answers:
+    with closing(executor.build([task for task in tasks if not task.cell.skip])) as answers:
         for key, result in answers:
             results[key] = result
             if result.is_verdict:
@@ -95,14 +94,14 @@ def _build(tasks: list[Task], site: Site, history: History, progress: Listener) 
 
 
 def _reduce(
-    groups: list[Group], manifest: Manifest, site: Site, history: History, output: Path, progress: Listener
+    groups: list[Group], manifest: Manifest, executor: Executor, history: History, output: Path, progress: Listener
 ) -> None:
     earlier = history.reductions()
     spent = sum(reduction.run == history.run and reduction.status != "environment" for reduction in earlier.values())
     due = [group for group in groups if needs_reducing(group, earlier.get(group.id), history.run, output)]
     jobs = [job_for(group, history.run, manifest.budget) for group in due[: max(manifest.max_groups - spent, 0)]]
     progress("reducing", 0, len(jobs))
-    with closing(site.reduce(jobs, output)) as answers:
+    with closing(executor.reduce(jobs, output)) as answers:
         for done, (group_id, reduction) in enumerate(answers, 1):
             history.record_reduction(group_id, reduction)
             progress("reducing", done, len(jobs))

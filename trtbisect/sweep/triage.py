@@ -12,8 +12,10 @@ from pathlib import Path
 
 from trtbisect import api
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.sweep.cells import Cell, Key, Result, Task
-from trtbisect.sweep.history import Reduction
+from trtbisect.options import Options
+from trtbisect.settings.parse import ParsedFlags
+from trtbisect.sweep.cells import Cell, CellKey, CellResult, Task
+from trtbisect.sweep.history import GroupReduction
 
 _URGENCY = ("regressed", "changed", "new", "same", "flaky")
 
@@ -23,25 +25,25 @@ class Group:
     id: str
     tasks: list[Task]
     """The first is the one to reduce: the smallest model among the most urgent."""
-    first: Result
+    first: CellResult
 
 
 @dataclass(frozen=True)
-class Job:
+class ReductionJob:
     group: str
     task: Task
     budget: float
-    unfinished: Reduction
+    unfinished: GroupReduction
     """The record to complete."""
 
 
-def is_expected(cell: Cell, result: Result) -> bool:
+def is_expected(cell: Cell, result: CellResult) -> bool:
     if result.failure is None or cell.expected_failure is None:
         return False
     return re.search(cell.expected_failure, f"{result.failure['kind']}: {result.cause}") is not None
 
 
-def group_failures(tasks: Sequence[Task], results: Mapping[Key, Result]) -> list[Group]:
+def group_failures(tasks: Sequence[Task], results: Mapping[CellKey, CellResult]) -> list[Group]:
     """The most urgent first, and the largest among equals."""
     members = defaultdict(list)
     for task in tasks:
@@ -55,7 +57,7 @@ def group_failures(tasks: Sequence[Task], results: Mapping[Key, Result]) -> list
     return sorted(groups, key=lambda group: (_URGENCY.index(group.first.change), -len(group.tasks), group.id))
 
 
-def needs_reducing(group: Group, earlier: Reduction | None, run: int, output: Path) -> bool:
+def needs_reducing(group: Group, earlier: GroupReduction | None, run: int, output: Path) -> bool:
     if earlier is None or earlier.status == "environment":
         return True
     if earlier.nodes is not None and not (output / earlier.folder / "report.json").exists():
@@ -66,26 +68,19 @@ def needs_reducing(group: Group, earlier: Reduction | None, run: int, output: Pa
     return earlier.status != "reduced" or (group.first.change != "new" and earlier.tensorrt != group.first.tensorrt)
 
 
-def job_for(group: Group, run: int, budget: float) -> Job:
+def job_for(group: Group, run: int, budget: float) -> ReductionJob:
     task = group.tasks[0]
-    record = Reduction(run, f"repros/{run}-{group.id}", task.cell.key.model, group.first.tensorrt, "error")
-    return Job(group.id, task, budget, record)
+    record = GroupReduction(run, f"repros/{run}-{group.id}", task.cell.key.model, group.first.tensorrt, "error")
+    return ReductionJob(group.id, task, budget, record)
 
 
-def reduce_group(job: Job, folder: Path, jobs: int | None) -> Reduction:
+def reduce_group(job: ReductionJob, folder: Path, jobs: int | None) -> GroupReduction:
     """Whatever goes wrong is this group's result, so that the others go on."""
     cell = job.task.cell
     try:
-        report = api.reduce(
-            cell.path,
-            cell.settings.flags(),
-            output=folder,
-            python=cell.builder.python,
-            trtexec=cell.builder.trtexec,
-            timeout=cell.timeout,
-            budget=job.budget,
-            jobs=jobs,
-        ).report
+        spec, flags = cell.builder, ParsedFlags(cell.settings)
+        options = Options(cell.path, flags, folder, spec.python, spec.trtexec, timeout=cell.timeout, budget=job.budget)
+        report = api.run_job(replace(options, jobs=jobs)).report
     except (InputError, EnvironmentFault, OSError) as error:
         return replace(job.unfinished, status="environment", error=str(error))
     except Exception:

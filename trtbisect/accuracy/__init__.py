@@ -1,0 +1,1 @@
+"""Running engines on real values, and comparing their outputs."""

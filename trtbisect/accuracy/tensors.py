@@ -1,0 +1,117 @@
+"""Reading, writing and comparing tensors, with Polygraphy's files and comparators."""
+
+from __future__ import annotations
+
+import difflib
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from polygraphy.comparator import IterationResult, SimpleCompareFunc
+from polygraphy.json import load_json
+from polygraphy.logger import G_LOGGER
+
+from trtbisect.builders.worker.arrays import ELEMENTS, Tensor, read_tensors, write_tensors
+from trtbisect.errors import InputError
+from trtbisect.files import replacing
+from trtbisect.graph.facts import MAX, MIN
+from trtbisect.graph.index import Graph
+from trtbisect.graph.weights import Array
+
+_TYPES = {descr: dtype for dtype, (descr, _) in ELEMENTS.items()}
+_LOGGER_LOCK = threading.Lock()
+
+
+def save_npz(path: Path, arrays: Mapping[str, Array], comment: str = "") -> None:
+    """Types that NumPy lacks, such as bf16, are stored as fp32. np.savez would take some names for its own options."""
+    plain = {name: array if array.dtype.str in _TYPES else array.astype(np.float32) for name, array in arrays.items()}
+    with replacing(path) as draft:
+        write_tensors(
+            str(draft), {name: Tensor(_TYPES[a.dtype.str], a.shape, a.tobytes()) for name, a in plain.items()}, comment
+        )
+
+
+def load_npz(path: Path) -> dict[str, Array]:
+    return {
+        name: np.frombuffer(tensor.data, ELEMENTS[tensor.dtype][0]).reshape(tensor.shape)
+        for name, tensor in read_tensors(str(path)).items()
+    }
+
+
+def load_inputs(path: Path, graph: Graph) -> tuple[dict[str, Array], list[str]]:
+    """The first set of inputs in a Polygraphy file, or an .npz, checked against the model; and notes."""
+    if not path.is_file():
+        raise InputError(f"--load-inputs: {path} is not a file; write one with `polygraphy run --save-inputs`")
+    try:
+        with _quiet():
+            content = dict(np.load(path)) if path.suffix == ".npz" else load_json(str(path))
+        sets = content if isinstance(content, list) else [content]
+        given = {name: np.asarray(values) for name, values in sets[0].items()}
+    except Exception as error:  # From JSON, base64, zip, NumPy or Polygraphy, or content of another form.
+        raise InputError(
+            f"--load-inputs: {path} holds no inputs; write it with `polygraphy run --save-inputs`, or as an .npz"
+        ) from error
+    for name in graph.inputs:
+        if name not in given:
+            near = difflib.get_close_matches(name, map(str, given), n=1)
+            raise InputError(f"{path} lacks the input {name!r}; {f'rename {near[0]!r}' if near else 'add it'}")
+        if given[name].dtype.kind not in "biuf":
+            raise InputError(f"{path}: the input {name!r} does not hold numbers; save it as a numeric array")
+        _check_shape(path, name, given[name], graph)
+    notes = [f"{path} holds {len(sets)} sets of inputs, and the first is used."] if len(sets) > 1 else []
+    return {name: given[name] for name in graph.inputs}, notes
+
+
+def mismatches(actual: Mapping[str, Array], expected: Mapping[str, Array], atol: float, rtol: float) -> list[str]:
+    """A line for each wrong output. NaN and Inf come first, and read alike: an overflow shows as either."""
+    names = sorted((name for name in expected if name in actual), key=lambda name: np.isfinite(actual[name]).all())
+    return [
+        f"Accuracy mismatch: {difference} in output {' '.join(name.splitlines())}"
+        for name in names
+        if (difference := _difference(actual[name], expected[name], atol, rtol))
+    ]
+
+
+def _difference(actual: Array, expected: Array, atol: float, rtol: float) -> str | None:
+    # Older releases give a scalar the shape [1].
+    if np.squeeze(actual).shape != np.squeeze(expected).shape:
+        return f"shape {list(actual.shape)} instead of {list(expected.shape)}"
+    common = np.result_type(actual, expected, np.float32)
+    actual, expected = actual.astype(common).ravel(), expected.astype(common).ravel()
+    finite = np.isfinite(actual)
+    if count := np.count_nonzero(~finite & np.isfinite(expected)):
+        return f"NaN or Inf at {count} of {actual.size} places"
+    # Polygraphy's statistics take seconds on a large tensor, so it gets only the values that can be wrong.
+    with np.errstate(all="ignore"):
+        doubtful = finite & ~(np.abs(actual - expected) <= atol)
+    actual, expected = actual[doubtful], expected[doubtful]
+    if not actual.size:
+        return None
+    if np.isfinite(expected).all():
+        with _quiet(), np.errstate(all="ignore"):
+            compare = SimpleCompareFunc(atol=atol, rtol=rtol)
+            if compare(IterationResult({"output": actual}), IterationResult({"output": expected}))["output"]:
+                return None
+    return f"values differ by up to {np.max(np.abs(actual - expected)):.3g} (atol {atol:g}, rtol {rtol:g})"
+
+
+def _check_shape(path: Path, name: str, values: Array, graph: Graph) -> None:
+    low, high = (graph.facts[name].points[at].dims for at in (MIN, MAX))
+    numbers = values.shape
+    if name in graph.shapes and graph.facts[name].has_value and numbers == low:
+        numbers, low, high = tuple(values.ravel().tolist()), graph.shapes[name].min, graph.shapes[name].max
+    if len(numbers) != len(low) or not all(a <= size <= b for a, size, b in zip(low, numbers, high, strict=True)):
+        allowed = " to ".join(dict.fromkeys(str(list(dims)) for dims in (low, high)))
+        raise InputError(
+            f"{path}: the input {name!r} has the shape {list(numbers)} but the engine takes {allowed}; "
+            "change the file, or --shapes if the input is dynamic"
+        )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Polygraphy has one logger, which prints to standard output."""
+    with _LOGGER_LOCK, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
+        yield

@@ -1,0 +1,58 @@
+"""The driver's end of one worker process."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any, Literal
+
+from trtbisect.builders.process import Child, ChildOutput, last_line
+
+START_TIMEOUT = 300
+_START_SCRIPT = Path(__file__).with_name("worker") / "start.py"
+
+WorkerMessage = dict[str, Any]
+Plugins = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class Worker:
+    def __init__(self, python: str, device: int, describe: bool) -> None:
+        token = f"trtbisect-reply-{os.urandom(8).hex()}:"
+        argv = [python, str(_START_SCRIPT), token, str(device or "any"), *(["describe"] if describe else [])]
+        self.child = Child(argv, token.encode())
+        self.device = device
+        self.state: Literal["starting", "idle", "busy"] = "starting"
+        self.untouched = True
+        self.plugins: Plugins | None = None
+        """Loaded for good, if any."""
+        self.resident_mib_at_start = 0
+
+    def ask(
+        self,
+        request: WorkerMessage | None,
+        timeout: float | None,
+        cancel: threading.Event | None = None,
+        grace: float = 0,
+    ) -> tuple[ChildOutput, WorkerMessage]:
+        """The reply is empty if there was none or it was garbled."""
+        if request:
+            self.child.send(json.dumps(request).encode())
+        output = self.child.listen(timeout, cancel, grace)
+        try:
+            reply = json.loads(output.reply)
+        except ValueError:
+            reply = None
+        return output, reply if isinstance(reply, dict) and "resident_mib" in reply else {}
+
+
+def start_fault(python: str, output: ChildOutput, reply: WorkerMessage) -> str:
+    last = f" Its last output: {last_line(output.log)}" if output.log.strip() else ""
+    if "fault" in reply:
+        return " ".join(reply["fault"].split()) + last
+    if output.ending == "timed out":
+        how = f"did not start TensorRT within {START_TIMEOUT} s"
+    else:
+        how = f"ended with {output.signal or f'exit status {output.exit_code}'} before TensorRT had started"
+    return f"{python} {how}. Point --python at an interpreter (3.8 or later) that can import TensorRT.{last}"

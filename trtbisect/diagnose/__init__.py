@@ -1,1 +1,0 @@
-"""Why the build fails and what to do about it."""

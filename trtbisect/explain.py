@@ -1,0 +1,95 @@
+"""Explains a log that some other program wrote. Needs no TensorRT."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trtbisect.failure.advice import next_step
+from trtbisect.failure.blame import NodeNames, blamed_nodes
+from trtbisect.failure.condense import condense
+from trtbisect.failure.kinds import kind_of
+from trtbisect.failure.model import Failure
+from trtbisect.failure.reader import find_failure
+from trtbisect.failure.transcript import transcribe
+from trtbisect.text import stream_log
+
+NO_FAILURE = "The log holds no failure."
+
+
+@dataclass(frozen=True)
+class LogReading:
+    failure: Failure | None
+    command: list[str] | None
+    """The arguments on trtexec's "&&&& RUNNING" line, without the program."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    failure: Failure | None
+    next_step: str
+    nodes: tuple[NodeNames, ...] | None = None
+    """The nodes that the log names, then the ends of its ForeignNode. None without a model."""
+    region_size: int | None = None
+    """How many nodes that ForeignNode holds."""
+
+    def to_json(self) -> dict[str, object]:
+        failure = self.failure or Failure("unknown", "unknown", NO_FAILURE)
+        return {
+            **failure.to_json(),
+            "failed": self.failure is not None,
+            "cause_missing": failure.cause_missing,
+            "requested_bytes": failure.requested_bytes,
+            "evidence": list(failure.evidence),
+            "mismatches": list(failure.mismatches),
+            "nodes": None if self.nodes is None else [{"name": node_label(node), "op": node.op} for node in self.nodes],
+            "region_size": self.region_size,
+            "next_step": self.next_step,
+        }
+
+
+def read_log(path: Path) -> LogReading:
+    """The path "-" is standard input."""
+    run = transcribe(condense(stream_log(path)))
+    return LogReading(find_failure(run), _arguments(run.command) if run.command else None)
+
+
+def explain_log(log: Path, model: Path | None = None) -> Explanation:
+    failure = read_log(log).failure
+    nodes = _model_nodes(model) if model else None
+    if failure is None:
+        return Explanation(None, "If the build did fail, capture both streams: trtexec ... > build.log 2>&1")
+    if failure.verbose_cause:
+        kind = kind_of(failure.verbose_cause)
+        failure = replace(
+            failure, cause=failure.verbose_cause, kind=failure.kind if kind == "unknown" else kind, cause_missing=False
+        )
+    if nodes is None:
+        return Explanation(failure, next_step(failure))
+    blame = blamed_nodes(failure, nodes)
+    blamed = tuple(nodes[position] for position in dict.fromkeys(blame.named + blame.ends))
+    return Explanation(failure, next_step(failure), blamed, len(blame.region) or None)
+
+
+def node_label(node: NodeNames) -> str:
+    """An unnamed node goes by the name that TensorRT gives it."""
+    return node.name or f"node_of_{next(iter(node.outputs), '')}"
+
+
+def _model_nodes(model: Path) -> list[NodeNames]:
+    # These import onnx, which explaining a log alone does not need.
+    from trtbisect.graph.blame import node_names
+    from trtbisect.graph.loader import read_model
+
+    return list(node_names(read_model(model).graph))
+
+
+def _arguments(command: str) -> list[str]:
+    """trtexec echoes its arguments unquoted. Each starts with a dash, so any other word continues a path or name."""
+    arguments: list[list[str]] = []
+    for word in command.rstrip().split(" "):
+        if word.startswith("--") or word in ("-h", "-v"):
+            arguments.append([word])
+        elif arguments:
+            arguments[-1].append(word)
+    return [" ".join(words).rstrip() for words in arguments]

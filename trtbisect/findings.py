@@ -1,0 +1,107 @@
+"""Everything that one run found out. The report's files are all made from this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trtbisect.builders.base import Toolchain
+from trtbisect.failure.model import Failure
+from trtbisect.isolate.repro import Repro
+from trtbisect.settings import Settings
+from trtbisect.trials.candidate import Candidate
+
+Status = Literal["reduced", "partial", "builds", "environment"]
+Effect = Literal["fails", "builds", "fails differently", "not applicable", "unknown"]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How --fp16 or --bf16 was applied."""
+
+    name: str
+    method: Literal["flag", "rewrite"]
+    needed: bool | None = None
+    """Whether the repro's failure goes away in fp32."""
+    rewrite_at_fault: bool = False
+    """The failure comes from a defect in trtbisect's rewrite, not from the user's model."""
+
+
+@dataclass(frozen=True)
+class Variation:
+    """One row of the settings matrix: the repro, built with something changed."""
+
+    setting: str
+    value: str
+    effect: Effect
+    detail: str = ""
+    """The other failure's cause, or why the setting does nothing here."""
+    case: Candidate | None = None
+    subject: str = ""
+    """Which tactic source, preview feature or pool."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.setting} {self.subject}".rstrip()
+
+
+@dataclass(frozen=True)
+class Threshold:
+    quantity: str
+    builds_at: int
+    fails_at: int
+    on: Literal["model", "repro"]
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """Something that was tried on the user's full model."""
+
+    description: str
+    settings: Settings
+    model: str | None
+    """A rewritten model, relative to the output folder; None for the user's own."""
+    verified: bool
+    outcome: str = ""
+    """What happened instead, when it is not verified."""
+    names_nodes: bool = False
+    """The description or the flags hold names from the model."""
+
+
+@dataclass
+class Diagnosis:
+    matrix: list[Variation] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)
+    """The settings that the failure needs, in sentences."""
+    thresholds: list[Threshold] = field(default_factory=list)
+    workarounds: list[Workaround] = field(default_factory=list)
+    tried: list[Workaround] = field(default_factory=list)
+    """What did not make the full model build."""
+
+
+@dataclass
+class Findings:
+    model: Path
+    settings: Settings
+    """As the user asked for them, completed with trtexec's default shapes."""
+    timeout: float | None
+    status: Status = "partial"
+    toolchain: Toolchain | None = None
+    original: Candidate | None = None
+    """The full model as it was built, so after any precision rewrite."""
+    precision: Precision | None = None
+    failure: Failure | None = None
+    """The full model's."""
+    repro: Repro | None = None
+    other_faults: list[Repro] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    nearest: str | None = None
+    """How the model in nearest/, which builds, differs from the repro."""
+    anonymous_settings: list[Settings] = field(default_factory=list)
+    """Those of each repro, the main one first, once --anonymize has replaced its file."""
+    environment_fault: str | None = None
+    """What is wrong with the machine, and the fix."""
+    machine: list[str] = field(default_factory=list)
+    """The doctor's findings, when the failure may be the machine's."""
+    notes: list[str] = field(default_factory=list)

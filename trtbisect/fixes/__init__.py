@@ -1,0 +1,1 @@
+"""Which settings matter, and what makes the model build."""

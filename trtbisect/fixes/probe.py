@@ -1,0 +1,68 @@
+"""Building variations of a failing case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trtbisect.builders.base import Ending
+from trtbisect.failure.model import Failure
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.scheduler import Trials
+from trtbisect.trials.verdict import Target, Trial, Verdict
+
+_HANG_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class Probed:
+    verdict: Verdict
+    detail: str = ""
+    is_impossible: bool = False
+    """There is no such case, or this machine cannot build it."""
+
+    @property
+    def builds(self) -> bool:
+        return self.verdict is Verdict.PASSES
+
+
+@dataclass(frozen=True)
+class Prober:
+    trials: Trials
+    failure: Failure
+    names: set[str]
+    repeats: int = 1
+    """How many passes it takes to believe one, for a flaky failure."""
+
+    def probe(self, cases: Iterable[Candidate]) -> list[Probed]:
+        """For small cases. Where the failure is a hang, they get only a part of the time limit."""
+        limit = self.trials.timeout
+        if limit and self.failure.kind == "timeout":
+            limit = min(limit, max(2, limit * _HANG_SHARE))
+        return self._build_all(list(cases), limit)
+
+    def probe_one(self, case: Candidate | None) -> Probed:
+        return self.probe([case])[0] if case else Probed(Verdict.NONE, is_impossible=True)
+
+    def verify(self, cases: Iterable[Candidate]) -> list[Probed]:
+        """For the full model, under the user's own time limit."""
+        return self._build_all(list(cases), self.trials.timeout)
+
+    def _build_all(self, cases: Sequence[Candidate], limit: float | None) -> list[Probed]:
+        results = [Probed(Verdict.PASSES)] * len(cases)
+        for repeat in range(self.repeats):
+            open_cases = [index for index, result in enumerate(results) if result.builds]
+            attempt = f"repeat {repeat}" if repeat else ""
+            built = self.trials.gather(self.trials.submit(cases[index], limit, attempt) for index in open_cases)
+            for index, trial in zip(open_cases, built, strict=True):
+                results[index] = self._explained(trial, limit)
+        return results
+
+    def _explained(self, trial: Trial, limit: float | None) -> Probed:
+        verdict = Target(self.failure, self.names).judge(trial)
+        if trial.machine_fault:
+            # Without the cause, which can name the model's operators: an anonymous bundle keeps this detail.
+            return Probed(verdict, "This machine cannot build that. `trtbisect doctor` says why.", is_impossible=True)
+        if trial.outcome.ending is Ending.TIMED_OUT:
+            return Probed(verdict, f"not done after {limit:g} s")
+        return Probed(verdict, trial.failure.cause if trial.failure and verdict is not Verdict.FAILS else "")

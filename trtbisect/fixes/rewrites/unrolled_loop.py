@@ -1,0 +1,40 @@
+"""A Loop with a constant trip count that never ends early and has no scan outputs."""
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from trtbisect.fixes.rewrites.splice import Splice, rewrite
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import bodies, has_nested_bodies, is_op
+
+_MOST_NODES = 4096
+
+
+@rewrite("Unroll {nodes}.", "Loop")
+def unroll_loops(splice: Splice, node: NodeProto) -> bool:
+    if has_nested_bodies(node) or len(node.output) != len(node.input) - 2:
+        return False
+    (body,), trips = bodies(node), splice.graph.facts[node.input[0]]
+    if not trips.is_constant or not _runs_to_the_end(splice.graph, node, body):
+        return False
+    count = int(trips.array().item())
+    if not 0 < count * len(body.node) <= _MOST_NODES:
+        return False
+    states, going = list(node.input[2:]), splice.constant(np.array(True), "going")
+    for step in range(count):
+        states = splice.inline(body, [splice.constant(np.array(step), f"step{step}"), going, *states])[1:]
+    for state, output in zip(states, node.output, strict=True):
+        if output:
+            splice.add("Identity", [state], output)
+    return True
+
+
+def _runs_to_the_end(graph: Graph, loop: NodeProto, body: GraphProto) -> bool:
+    def is_true(name: str) -> bool:
+        return graph.facts[name].is_constant and bool(graph.facts[name].array().all())
+
+    if not loop.input[1]:
+        return True
+    copies = {node.output[0]: node.input[0] for node in body.node if is_op(node, "Identity")}
+    again = copies.get(body.output[0].name, body.output[0].name)
+    return is_true(loop.input[1]) and (again == body.input[1].name or is_true(again))

@@ -1,0 +1,22 @@
+"""A node with very many inputs becomes a tree of narrow ones."""
+
+from itertools import pairwise
+
+from onnx import NodeProto
+
+from trtbisect.fixes.rewrites.splice import Splice, rewrite
+from trtbisect.graph.protos import attributes
+
+_WIDEST = 32
+
+
+@rewrite("Split the inputs into groups in {nodes}.", "Concat", "Sum", "Max", "Min")
+def split_wide_nodes(splice: Splice, node: NodeProto) -> bool:
+    settings, inputs = attributes(node), list(node.input)
+    if len(inputs) <= _WIDEST:
+        return False
+    while len(inputs) > _WIDEST:
+        groups = [inputs[start:end] for start, end in pairwise(range(0, len(inputs) + _WIDEST, _WIDEST))]
+        inputs = [splice.add(node.op_type, g, splice.name(f"{node.output[0]}_part"), **settings) for g in groups]
+    splice.add(node.op_type, inputs, node.output[0], **settings)
+    return True

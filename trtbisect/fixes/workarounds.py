@@ -1,0 +1,150 @@
+"""Diagnosis from start to end: the matrix, thresholds, and workarounds proved on the user's full model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+
+from trtbisect.findings import Diagnosis, Findings, Workaround
+from trtbisect.fixes import families
+from trtbisect.fixes.equivalence import gives_same_results
+from trtbisect.fixes.failing_part import FailingPart, find_failing_part
+from trtbisect.fixes.fix import Fix
+from trtbisect.fixes.matrix import settings_matrix
+from trtbisect.fixes.probe import Probed, Prober
+from trtbisect.fixes.setting_changes import with_ample_workspace
+from trtbisect.fixes.thresholds import largest_sizes, smallest_workspace
+from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.isolate.isolation import Isolation
+from trtbisect.report import labels
+from trtbisect.report.folder import Folder
+from trtbisect.report.repro_files import save_model
+from trtbisect.settings import Settings
+from trtbisect.text import listed
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.verdict import Verdict
+
+_FULL_BUILDS_PER_FAMILY = 2
+_MOST_NAMES = 6
+
+
+def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: Candidate) -> None:
+    """Fills the diagnosis as it goes, so that what was found before the budget ran out is kept.
+
+    `source` is the user's model not lowered.
+    """
+    assert findings.original and findings.repro and findings.failure
+    built, repro = findings.original, findings.repro.case
+    repeats = max(isolation.repeats, findings.repro.passes_to_trust)
+    # The full model's failure has the sizes that the full model asked for.
+    prober = Prober(isolation.trials, findings.failure, built.graph.names, repeats)
+    meter, toolchain = prober.trials.meter, prober.trials.toolchain
+    findings.diagnosis = diagnosis = Diagnosis()
+    with meter.during("matrix"):
+        matrix = settings_matrix(prober, repro)
+        diagnosis.matrix, diagnosis.needs = matrix.rows, matrix.needs
+    with meter.during("workarounds"):
+        failing = find_failing_part(prober, source, built.graph, repro.graph)
+        part = prober.trials.lowered(failing.part)
+        prover = _Prover(diagnosis, prober, folder, failing)
+        if fix := families.for_overflow(prober, failing):
+            prover.first_of([fix])
+        else:
+            if any(change.setting == "workspace" for change in matrix.cures):
+                prover.raise_workspace(built, part)
+            others = [change for change in matrix.cures if change.setting not in ("precision", "workspace")]
+            prover.first_of(families.from_change(change, toolchain) for change in others)
+            prover.first_of(families.in_fp32(prober, failing))
+            if prober.failure.stage != "parse" and prober.failure.kind not in ("unsupported", "shape"):
+                prover.first_of(families.fusion_breaks(prober, failing))
+            prover.first_of(families.rewrites(failing, prober.trials.runtime))
+        by_precision = [change for change in matrix.cures if change.setting == "precision"]
+        # TF32 is trtexec's default, and placeholder int8 ranges give an engine of no use.
+        by_precision.sort(key=lambda change: change.value != "tf32")
+        prover.first_of(families.from_change(change, toolchain) for change in by_precision if change.value != "int8")
+    with meter.during("thresholds"):
+        diagnosis.thresholds += largest_sizes(prober, part, repro)
+
+
+class _Prover:
+    def __init__(self, diagnosis: Diagnosis, prober: Prober, folder: Folder, failing: FailingPart) -> None:
+        self._diagnosis, self._prober, self._folder, self._failing = diagnosis, prober, folder, failing
+        self._lowered = prober.trials.lowered
+        self._saved: dict[bytes, str] = {}
+        self._seen = {self._lowered(failing.part).digest}
+
+    def raise_workspace(self, whole: Candidate, part: Candidate) -> None:
+        parts = (part, self._lowered(self._failing.widened()))
+        threshold = smallest_workspace(self._prober, whole, parts, self._prober.failure.requested_bytes)
+        if threshold:
+            self._diagnosis.thresholds.append(threshold)
+            settings = whole.settings.with_pool("workspace", threshold.builds_at)
+            self._prove(f"Raise the workspace to {threshold.builds_at} MiB.", whole.with_settings(settings), False)
+        else:
+            settings = with_ample_workspace(whole.settings, self._prober.trials.toolchain)
+            self._prove("Lift the workspace limit.", whole.with_settings(settings), False)
+
+    def first_of(self, family: Iterable[Fix]) -> None:
+        """Tries on the full model, in order, the fixes that cure the failing part, until one builds."""
+        for fix in islice(filter(self._cures_part, family), _FULL_BUILDS_PER_FAMILY):
+            if self._cures_whole(fix):
+                return
+
+    def _cures_part(self, fix: Fix) -> bool:
+        fixed = fix.apply(self._failing.part)
+        if fixed is None or (case := self._lowered(fixed)).digest in self._seen:
+            return False
+        self._seen.add(case.digest)
+        result = self._prober.probe_one(case)
+        if not result.builds:
+            self._turn_down(self._describe(fix), "The failing nodes " + _outcome(result, "fail"), bool(fix.nodes))
+        return result.builds
+
+    def _cures_whole(self, fix: Fix) -> bool:
+        case = fix.apply(self._failing.whole)
+        if case and self._prober.verify([case])[0].verdict is Verdict.FAILS:
+            fix = replace(fix, nodes=self._failing.everywhere(fix.nodes))
+            case = fix.apply(self._failing.whole)
+        if case is None:
+            return False
+        description = self._describe(fix)
+        if fix.rewrites:
+            if doubt := self._doubt(fix):
+                self._turn_down(description, doubt, True)
+                return False
+            description += " The results are the same in onnxruntime."
+        return self._prove(description, self._lowered(case), bool(fix.nodes))
+
+    def _doubt(self, fix: Fix) -> str | None:
+        """The part shows small differences that the full model would drown; the full model shows the rest."""
+        runtime, cases = self._prober.trials.runtime, {self._failing.part, self._failing.whole}
+        answers = [gives_same_results(runtime, case.graph, (fix.apply(case) or case).graph) for case in cases]
+        if False in answers:
+            return "It changes the results in onnxruntime."
+        return None if True in answers else "onnxruntime cannot run the model, so the results could not be compared."
+
+    def _prove(self, description: str, case: Candidate, names_nodes: bool) -> bool:
+        (result,) = self._prober.verify([case])
+        if not result.builds:
+            self._turn_down(description, "The full model " + _outcome(result, "fails"), names_nodes)
+            return False
+        if not case.graph.file and case.content not in self._saved:
+            self._saved[case.content] = f"private/workarounds/{len(self._saved) + 1}.onnx"
+            save_model(case, self._folder.root / self._saved[case.content])
+        model = None if case.graph.file else self._saved[case.content]
+        self._diagnosis.workarounds.append(Workaround(description, case.settings, model, True, names_nodes=names_nodes))
+        return True
+
+    def _turn_down(self, description: str, outcome: str, names_nodes: bool) -> None:
+        self._diagnosis.tried.append(Workaround(description, Settings(), None, False, outcome, names_nodes))
+
+    def _describe(self, fix: Fix) -> str:
+        nodes = (node for node in all_nodes(self._failing.whole.graph.nodes) if node_key(node) in fix.nodes)
+        return fix.action.replace("{nodes}", listed(list(map(labels.node_label, nodes)), _MOST_NAMES))
+
+
+def _outcome(result: Probed, fails: str) -> str:
+    if result.verdict is Verdict.FAILS_DIFFERENTLY:
+        return f"then {fails} for another cause: {result.detail}"
+    return f"still {fails}." if result.verdict is Verdict.FAILS else "gave no verdict."

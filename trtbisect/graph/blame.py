@@ -1,0 +1,30 @@
+"""The nodes of a model that a failure points at."""
+
+from __future__ import annotations
+
+from onnx import GraphProto
+
+from trtbisect.failure.blame import Blame, NodeNames, blamed_nodes
+from trtbisect.failure.model import Failure
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_names, bodies
+
+
+def node_names(graph: GraphProto) -> list[NodeNames]:
+    return [
+        NodeNames(
+            node.name,
+            node.op_type,
+            tuple(node.input),
+            tuple(node.output),
+            tuple(name for body in bodies(node) for name in sorted(all_names(body))),
+        )
+        for node in graph.node
+    ]
+
+
+def blame_in(graph: Graph, failure: Failure | None) -> Blame:
+    # A mismatch names the output at which it was seen, not where it began.
+    if failure is None or failure.kind == "mismatch":
+        return Blame((), (), ())
+    return blamed_nodes(failure, node_names(graph.model.graph))

@@ -1,0 +1,28 @@
+"""Seeded values to run a model on."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from trtbisect.graph.facts import OPT
+from trtbisect.graph.index import Graph
+from trtbisect.graph.weights import Array
+
+
+def sample_inputs(graph: Graph, seed: int = 0, at: int = OPT) -> dict[str, Array]:
+    """Floats between 0 and 1 and random booleans. Integers are often indices, so they are 0, or 1 in a shape."""
+    random, inputs = np.random.default_rng(seed), {}
+    for name in graph.inputs:
+        fact = graph.facts[name]
+        if fact.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+            continue
+        dims, dtype = fact.points[at].dims, helper.tensor_dtype_to_np_dtype(fact.elem_type)
+        if fact.has_value:
+            inputs[name] = fact.array(at)
+        elif dtype.kind in "iu":
+            inputs[name] = np.full(dims, name in graph.shape_tensors, dtype)
+        else:
+            uniform = random.random(dims, np.float32)
+            inputs[name] = np.asarray(uniform < 0.5 if dtype.kind == "b" else uniform).astype(dtype)
+    return inputs

@@ -1,0 +1,1 @@
+"""From a failing model to a confirmed, minimal repro."""

@@ -1,0 +1,56 @@
+"""Telling the machine's faults from the model's, during a reduction."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from trtbisect.builders.base import Goal
+from trtbisect.failure.model import Failure
+from trtbisect.trials.canaries import CANARY_SECONDS, canaries, require_passes
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.scheduler import Pending, Trials
+
+_JOBS_TO_SPARE = 4
+
+
+class MachineCheck:
+    """Each check raises EnvironmentFault when the machine is at fault."""
+
+    def __init__(self, trials: Trials, model: Candidate) -> None:
+        self._trials, self._canaries = trials, canaries(model.settings, model.graph.store.folder)
+        self._controls = itertools.count()
+
+    def use_idle_time(self) -> None:
+        for pending in self._start(self._trials.goal):
+            self._trials.result(pending)
+
+    def suspect(self, failure: Failure) -> None:
+        """Looks at the full model's failure before any time goes into reducing it."""
+        # A release that cannot use this GPU loads no engine at all.
+        if self._trials.jobs < _JOBS_TO_SPARE or failure.stage == "load":
+            self.require_healthy(failure)
+
+    def control(self, failure: Failure) -> None:
+        """Called after each step of the search."""
+        if failure.kind == "cuda-fault":
+            # An unstable card makes any candidate fail this way, so each step needs builds that pass.
+            self._require_canaries(self._trials.goal, f"control {next(self._controls)}")
+        elif self._trials.jobs >= _JOBS_TO_SPARE:
+            # They build beside the search, once it has the workers that it needs, and are awaited last.
+            list(self._start(self._goal_for(failure)))
+
+    def require_healthy(self, failure: Failure) -> None:
+        self._require_canaries(self._goal_for(failure), "canary")
+
+    def _require_canaries(self, goal: Goal, attempt: str) -> None:
+        with self._trials.meter.during("canaries"):
+            require_passes(dict(zip(self._canaries, self._trials.gather(self._start(goal, attempt)), strict=True)))
+
+    def _start(self, goal: Goal, attempt: str = "canary") -> Iterator[Pending]:
+        # A canary shows whether engines run at all, whatever the tolerance and the user's inputs.
+        for case in self._canaries.values():
+            yield self._trials.submit(case, CANARY_SECONDS, attempt, goal=goal, engine_check=None)
+
+    def _goal_for(self, failure: Failure) -> Goal:
+        return "parse" if failure.stage == "parse" else self._trials.goal

@@ -1,0 +1,77 @@
+"""Takes each known fault out of a model, to see what fails next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from trtbisect.bisect.reduction import INVALID_MODEL_KINDS
+from trtbisect.graph.cut import cut
+from trtbisect.graph.index import Graph
+from trtbisect.graph.locality import Locality
+from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.isolate.baseline import build_whole
+from trtbisect.isolate.isolation import Isolation
+from trtbisect.isolate.repro import Repro
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.verdict import ANY_FAILURE, Target
+
+_MOST_ROUNDS = 32
+"""Counting those that only find another instance of a known fault."""
+
+
+def other_faults(
+    isolation: Isolation,
+    model: Candidate,
+    first: Repro,
+    save: Callable[..., Path],
+    note: Callable[[str], None],
+) -> Iterator[tuple[int, Repro]]:
+    """Each further distinct fault, numbered from 2. `save(case, fault=number)` writes its model."""
+    known, rest, repro, seen_again = [first.failure], model, first, False
+    for _ in range(_MOST_ROUNDS):
+        smaller = _without_fault(rest, repro.case, repetitions=seen_again)
+        if smaller is None:
+            return
+        with isolation.trials.meter.during("baseline"):
+            trial = build_whole(isolation, rest := smaller)
+        if not (failure := ANY_FAILURE.met_by(trial)):
+            return
+        if failure.kind in INVALID_MODEL_KINDS and rest.graph.faults > model.graph.faults:
+            note("--all stopped: the shapes after the last fault are not known, so there may be further faults.")
+            return
+        seen_again = any(Target(earlier, model.graph.names).matches(failure) for earlier in known)
+        if seen_again:
+            repro = isolation.isolate(rest, trial)
+        else:
+            known.append(failure)
+            repro = isolation.isolate(rest, trial, save=partial(save, fault=len(known)))
+            yield len(known), repro
+    note(f"--all stopped after {_MOST_ROUNDS} rounds; the model may have further faults.")
+
+
+def culprits(graph: Graph, repro: Graph) -> list[int]:
+    """The nodes of the main graph that the repro's nodes are, or lie inside."""
+    keys = {node_key(node) for node in all_nodes(repro.nodes)}
+    found = [i for i, node in enumerate(graph.nodes) if any(node_key(inner) in keys for inner in all_nodes([node]))]
+    # Nodes from a local function were renamed when it was inlined.
+    functions = {(function.domain, function.name) for function in graph.model.functions}
+    return found or [index for index, node in enumerate(graph.nodes) if (node.domain, node.op_type) in functions]
+
+
+def with_repetitions(graph: Graph, nodes: list[int]) -> list[int]:
+    """The nodes, and those that play the same part in other blocks."""
+    contexts = Locality(graph).contexts
+    wanted = {contexts[index] for index in nodes if index in contexts}
+    return sorted({*nodes, *(index for index, context in contexts.items() if context in wanted)})
+
+
+def _without_fault(model: Candidate, repro: Candidate, *, repetitions: bool) -> Candidate | None:
+    graph = model.graph
+    nodes = culprits(graph, repro.graph)
+    removed = set(with_repetitions(graph, nodes) if repetitions else nodes)
+    locality = Locality(graph)
+    kept = locality.supported([index for index in locality.data_nodes if index not in removed], fold=False) - removed
+    rest = cut(graph, kept, idle=False) if removed else None
+    return model.with_graph(rest) if rest else None

@@ -1,0 +1,60 @@
+"""The strategies in order, cheapest builds first, repeated until nothing changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from trtbisect.bisect.reduction import Reduction
+from trtbisect.strategies import blame, bypass, control_flow, cuts, operands, settings, shapes, windows
+
+Strategy = tuple[str, Callable[[Reduction], None]]
+
+_LOCATE: list[Strategy] = [
+    ("control flow", control_flow.inline_functions),
+    ("blame", blame.keep_suspected),
+    ("blame", blame.keep_named),
+    ("windows", windows.keep_window),
+]
+_DELETE: list[Strategy] = [
+    ("shapes", shapes.pin_all),
+    ("cuts", cuts.delete_data_nodes),
+    ("control flow", control_flow.open_bodies),
+    ("cuts", cuts.delete_support_nodes),
+    ("control flow", control_flow.reduce_bodies),
+    ("operands", operands.shorten_variadics),
+]
+_POLISH: list[Strategy] = [
+    ("cuts", cuts.drop_idle_inputs),
+    ("cuts", cuts.drop_outputs),
+    ("bypass", bypass.bypass_nodes),
+    ("operands", operands.omit_inputs),
+    ("shapes", shapes.pin_each),
+    ("settings", settings.reset_settings),
+    ("shapes", shapes.shrink_sizes),
+]
+_LAST_SWEEP: Strategy = ("last sweep", cuts.delete_single_nodes)
+
+
+def locate(reduction: Reduction) -> None:
+    _apply(reduction, _LOCATE)
+
+
+def minimize(reduction: Reduction) -> bool:
+    """Returns whether the last round, which changed nothing, had a verdict on the deletion of every node."""
+    while True:
+        start = reduction.best
+        _apply(reduction, _DELETE)
+        if reduction.graph.node_count < start.graph.node_count:
+            locate(reduction)
+            continue
+        _apply(reduction, _POLISH)
+        unknowns = reduction.unknowns
+        _apply(reduction, [_LAST_SWEEP])
+        if reduction.best is start:
+            return reduction.unknowns == unknowns
+
+
+def _apply(reduction: Reduction, strategies: list[Strategy]) -> None:
+    for name, strategy in strategies:
+        with reduction.trials.meter.during(name):
+            strategy(reduction)

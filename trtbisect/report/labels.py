@@ -1,0 +1,73 @@
+"""Types, shapes, attributes and nodes in a few characters each."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from onnx import AttributeProto, NodeProto, TensorProto, helper
+
+from trtbisect.graph.facts import MAX, MIN
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.text import clipped, counted, listed
+
+_TYPES = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16", "DOUBLE": "fp64"}
+_MOST_VALUES = 8
+_MOST_OPERATORS = 3
+
+
+def type_name(elem_type: int) -> str:
+    name = TensorProto.DataType.Name(elem_type) if elem_type in TensorProto.DataType.values() else "unknown"
+    return _TYPES.get(name, name.lower())
+
+
+def tensor_type(graph: Graph, name: str) -> str:
+    """Such as "fp16 [1..8, 64]", with the profile's range for a dynamic size and ? for one that is unknown."""
+    fact = graph.facts.get(name)
+    if fact is None or not fact.elem_type:
+        return "unknown type"
+    sizes = [
+        str(dim) if dim is not None else "?" if fact.guessed else f"{sizes[MIN]}..{sizes[MAX]}"
+        for dim, sizes in zip(fact.dims, fact.sizes, strict=True)
+    ]
+    is_doubtful = fact.guessed and "?" not in sizes and name not in graph.outputs
+    return f"{type_name(fact.elem_type)} [{', '.join(sizes)}]" + " (assumed)" * is_doubtful
+
+
+def constant(graph: Graph, name: str) -> str:
+    """Its type, and the values of a few integers."""
+    fact = graph.facts.get(name)
+    if fact and fact.is_constant and fact.array().dtype.kind in "ib" and fact.array().size <= _MOST_VALUES:
+        return f"{type_name(fact.elem_type)} = {fact.array().tolist()}"
+    return tensor_type(graph, name)
+
+
+def attributes(node: NodeProto) -> list[str]:
+    return [f"{attribute.name} = {text}" for attribute in node.attribute if (text := attribute_value(node, attribute))]
+
+
+def attribute_value(node: NodeProto, attribute: AttributeProto) -> str:
+    """Empty for a body or a tensor."""
+    if attribute.type == AttributeProto.INT:
+        return type_name(attribute.i) if (node.op_type, attribute.name) == ("Cast", "to") else str(attribute.i)
+    if attribute.type == AttributeProto.FLOAT:
+        return f"{attribute.f:g}"
+    if attribute.type == AttributeProto.STRING:
+        return '"' + clipped(attribute.s[:400].decode(errors="replace"), 80) + '"'
+    if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS) and not attribute.ref_attr_name:
+        values = helper.get_attribute_value(attribute)
+        texts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+        return f"[{listed(texts, _MOST_VALUES)}]"
+    return ""
+
+
+def node_label(node: NodeProto) -> str:
+    return node.name or node_key(node)
+
+
+def operators(graph: Graph) -> str:
+    """The subject of a headline, such as "Reshape + Loop" or "A 60-node graph"."""
+    found = Counter(clipped(node.op_type, 40) for node in all_nodes(graph.nodes) if node.op_type != "Constant")
+    if not found or len(found) > _MOST_OPERATORS + 1:
+        return f"A graph of {counted(graph.node_count, 'node')}"
+    return " + ".join(op if count == 1 else f"{count} {op}" for op, count in found.items())

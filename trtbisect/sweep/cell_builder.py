@@ -1,0 +1,178 @@
+"""Builds cells with one builder on this machine, which may be a Dask worker."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+import threading
+import traceback
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from onnx import ModelProto
+
+from trtbisect.builders.base import Builder
+from trtbisect.builders.choose import open_builder
+from trtbisect.builders.process import last_line
+from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.failure.identity import cause_key
+from trtbisect.failure.model import MEMORY_KINDS, Failure
+from trtbisect.files import file_digest
+from trtbisect.graph.index import Graph
+from trtbisect.graph.loader import load_graph
+from trtbisect.graph.weights import WeightStore
+from trtbisect.settings import Settings
+from trtbisect.sweep.cells import BuilderSpec, CellResult, Task
+from trtbisect.sweep.changes import NEEDS_CONFIRMING, compare, settle
+from trtbisect.trials.canaries import canary_settings, require_passes, require_sound_machine, run_canaries
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.lowering import prepare
+from trtbisect.trials.runner import Conditions, TrialRunner
+from trtbisect.trials.verdict import ANY_FAILURE
+
+_MACHINE_KINDS = (*MEMORY_KINDS, "cuda-fault", "crash", "timeout", "unknown")
+"""What a machine that breaks in mid-sweep makes of any model."""
+
+
+class CellBuilder:
+    """`build` may be called from several threads."""
+
+    def __init__(self, spec: BuilderSpec, scratch: Path | None) -> None:
+        self._spec, self._scratch = spec, scratch
+        self._checking = threading.Lock()
+        self._health: dict[Settings, str | None] = {}
+        self._file_digest = cache(file_digest)
+        self._opened: Builder | str
+        try:
+            self._opened = open_builder(spec.python, spec.trtexec)
+            self._runner = TrialRunner(self._opened)
+        except (InputError, EnvironmentFault) as fault:
+            self._opened = str(fault).removeprefix("--")
+
+    @property
+    def _builder(self) -> Builder:
+        if isinstance(self._opened, str):
+            raise EnvironmentFault(self._opened)
+        return self._opened
+
+    def warm(self, jobs: int | None) -> int:
+        """Starts workers for `jobs` builds at once, by default as many as fit, and returns that number."""
+        try:
+            self._accept_device()
+            jobs = jobs or self._builder.default_jobs()
+            self._builder.warm(jobs)
+        except EnvironmentFault:  # Each cell meets it again.
+            return 1
+        return jobs
+
+    def close(self) -> None:
+        if isinstance(self._opened, Builder):
+            self._opened.close()
+
+    def build(self, task: Task) -> CellResult:
+        """Whatever goes wrong is this cell's result, so that the others go on."""
+        try:
+            return self._compare_with_baseline(task)
+        except (EnvironmentFault, OSError) as fault:
+            return CellResult("environment", reason=str(fault))
+        except InputError as refusal:
+            return CellResult("skipped", reason=str(refusal))
+        except Exception as error:
+            return CellResult("skipped", reason=f"A bug in trtbisect: {error!r}", traceback=traceback.format_exc())
+
+    def _compare_with_baseline(self, task: Task) -> CellResult:
+        self._accept_device()
+        settings, _ = self._builder.accept(task.cell.settings)
+        self._require_health(settings)
+        if task.interrupted and task.interrupted.recipe == self._blank(task).recipe:
+            return task.interrupted
+        result = self._attempt(task)
+        change, kind = compare(result, task.baseline), result.failure and result.failure["kind"]
+        if change in NEEDS_CONFIRMING:
+            second = self._attempt(task, fresh=True, alone=kind == "timeout")
+            result = settle(result, second, task.baseline)
+        else:
+            result = replace(result, change=change)
+        if result.status == "fails" and change != "same" and (change != "new" or kind in _MACHINE_KINDS):
+            self._require_health(settings, again=True)
+        return result
+
+    def _accept_device(self) -> None:
+        try:
+            self._builder.accept(Settings(device=self._spec.device))
+        except InputError as missing:
+            raise EnvironmentFault(str(missing)) from None
+
+    def _require_health(self, settings: Settings, again: bool = False) -> None:
+        """A builder that has failed a canary stays broken for the rest of the sweep."""
+        plain = canary_settings(settings)
+        if again or plain not in self._health:
+            with self._checking:
+                if plain not in self._health or (again and not self._health[plain]):
+                    self._health[plain] = self._canary_fault(plain)
+        if fault := self._health[plain]:
+            raise EnvironmentFault(fault)
+
+    def _canary_fault(self, settings: Settings) -> str | None:
+        try:
+            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+                require_passes(run_canaries(self._runner, settings, Path(folder)))
+        except EnvironmentFault as fault:
+            return str(fault)
+        return None
+
+    def _attempt(self, task: Task, fresh: bool = False, alone: bool = False) -> CellResult:
+        cell = task.cell
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            store, how = WeightStore(Path(folder)), Conditions(cell.timeout, fresh=fresh, alone=alone)
+            try:
+                if task.files.problem:  # We cannot read it, but TensorRT has the last word on whether it builds.
+                    case = Candidate(Graph(ModelProto(), (), store), Settings(device=cell.settings.device))
+                    how = replace(how, path=cell.path)
+                else:
+                    case, _ = prepare(
+                        load_graph(cell.path, store, cell.settings.shapes)[0], cell.settings, self._builder
+                    )
+                trial = self._runner.run(case, how)
+            except InputError as error:
+                return self._invalid(task, str(error).replace(str(cell.path), cell.key.model))
+        if trial.failure and task.files.problem:
+            return self._invalid(task, task.files.problem)
+        require_sound_machine(trial)
+        failure, outcome = ANY_FAILURE.met_by(trial), trial.outcome
+        result = replace(self._blank(task), seconds=round(outcome.seconds, 3), engine_bytes=outcome.engine_bytes)
+        if outcome.passed:
+            return result
+        if not failure:
+            raise EnvironmentFault(f"The builder gave no verdict. Its last output: {last_line(outcome.log)}")
+        key = cause_key(failure, case.graph.names)
+        # Silent crashes and hangs all read alike, so the cause alone would put unrelated ones together.
+        group = f"{key} | {failure.crash_site or cell.key.model}" if failure.weak else key
+        return replace(
+            result, status="fails", failure=failure.to_json(), evidence=[*failure.evidence], cause_key=key, group=group
+        )
+
+    def _invalid(self, task: Task, problem: str) -> CellResult:
+        failure = Failure("setup", "unknown", problem).to_json()
+        return replace(self._blank(task), status="fails", failure=failure, cause_key=problem, invalid_input=True)
+
+    def _blank(self, task: Task) -> CellResult:
+        """A passing result that has only what went into the build."""
+        tools, settings = self._builder.toolchain(), task.cell.settings
+        gpu = tools.gpus[settings.device or 0].name if (settings.device or 0) < len(tools.gpus) else None
+        # On a Dask worker the calibration cache is a copy with another path.
+        portable = replace(settings, calibration=settings.calibration and Path(settings.calibration).name).flags()
+        plugins = [self._file_digest(Path(path)) for path in (*settings.static_plugins, *settings.dynamic_plugins)]
+        calibration = settings.calibration and file_digest(Path(settings.calibration))
+        recipe = (task.files.digest, portable, plugins, calibration, task.cell.timeout, tools.name, tools.driver, gpu)
+        return CellResult(
+            "builds",
+            flags=portable,
+            content=task.files.digest,
+            tensorrt=tools.name,
+            driver=tools.driver,
+            gpu=gpu,
+            warnings=[*tools.warnings],
+            recipe=hashlib.sha256(repr(recipe).encode()).hexdigest()[:16],
+        )

@@ -1,0 +1,78 @@
+"""Finished builds on disk, so that the same command resumes where it stopped."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+import threading
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+
+from trtbisect.builders.base import Ending, Outcome
+from trtbisect.errors import InputError
+
+FORMAT_VERSION = 1
+_MARKS = {
+    "passed": Ending.PASSED,
+    "matched": Ending.MATCHED,
+    "inconclusive": Ending.UNMATCHED,
+    "timed_out": Ending.TIMED_OUT,
+    "cancelled": Ending.CANCELLED,
+}
+"""The format has a true or false for each of these endings."""
+
+
+class Journal:
+    """Holds raw outcomes, not verdicts, so that a later release reads old logs with its own rules."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        try:
+            self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            (version,) = self._database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                self._database.close()
+                raise InputError(f"{path} was written by a newer trtbisect; upgrade, or choose another folder with -o")
+            # Without syncing, SQLite still survives a killed process; a lost build only has to be repeated.
+            self._database.executescript(
+                "PRAGMA synchronous = OFF;"
+                "CREATE TABLE IF NOT EXISTS builds (key TEXT PRIMARY KEY, timeout REAL, outcome TEXT, log BLOB);"
+                f"PRAGMA user_version = {FORMAT_VERSION};"
+            )
+        except sqlite3.Error as error:
+            raise InputError(f"cannot read the earlier builds in {path}: {error}; delete it to start afresh") from error
+
+    def find(self, key: str, timeout: float | None) -> Outcome | None:
+        """A build that timed out answers only for limits up to the one that it had."""
+        with self._lock:
+            row = self._database.execute("SELECT timeout, outcome, log FROM builds WHERE key = ?", (key,)).fetchone()
+        if row is None:
+            return None
+        fields = json.loads(row[1])
+        ending, *_ = [*(ending for mark, ending in _MARKS.items() if fields.pop(mark)), Ending.FAILED]
+        outcome = Outcome(ending, **fields, log=zlib.decompress(row[2]).decode())
+        return None if ending is Ending.TIMED_OUT and is_longer(timeout, row[0]) else outcome
+
+    def record(self, key: str, timeout: float | None, outcome: Outcome) -> None:
+        fields = asdict(outcome)
+        fields.update((mark, outcome.ending is ending) for mark, ending in _MARKS.items())
+        del fields["ending"]
+        log = zlib.compress(fields.pop("log").encode(errors="replace"), 1)
+        try:
+            with self._lock:
+                self._database.execute(
+                    "REPLACE INTO builds VALUES (?, ?, ?, ?)", (key, timeout, json.dumps(fields), log)
+                )
+        except sqlite3.OperationalError as error:
+            raise InputError(f"cannot write {self._path}: {error}; free some space or use another -o") from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+
+def is_longer(first: float | None, second: float | None) -> bool:
+    """Compares time limits, where None is no limit."""
+    return second is not None and (first is None or first > second)

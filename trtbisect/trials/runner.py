@@ -1,0 +1,80 @@
+"""One trial: lower a candidate, write it, build it and read the log."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from trtbisect.builders.base import Builder, Goal, Outcome, Request
+from trtbisect.graph.index import Graph
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.lowering import lowered
+from trtbisect.trials.overlap import Overlap
+from trtbisect.trials.verdict import Trial
+
+
+class EngineCheck(Protocol):
+    """Runs each engine on real values."""
+
+    criteria: object
+    """What decides an outcome besides the candidate."""
+
+    def attempt(self, graph: Graph, request: Request, cancel: threading.Event | None) -> Outcome: ...
+
+    def save_values(self, graph: Graph, folder: Path) -> None: ...
+
+    def overflows(self) -> list[str]: ...
+
+    def first_overflows(self) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The first four are those of a Request."""
+
+    timeout: float | None
+    goal: Goal = "build"
+    verbose: bool = False
+    fresh: bool = False
+    alone: bool = False
+    path: Path | None = None
+    """A file that already holds the lowered candidate."""
+    started: Future[Outcome] | None = None
+    """A build of it that is already running."""
+    engine_check: EngineCheck | None = None
+
+
+class TrialRunner:
+    """Safe to share between threads."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._overlap, self._serial = builder, Overlap(), itertools.count()
+
+    def run(self, candidate: Candidate, how: Conditions, cancel: threading.Event | None = None) -> Trial:
+        candidate = lowered(candidate, self._builder.toolchain())
+        graph = candidate.graph
+        written = graph.store.folder / f"candidate{next(self._serial)}.onnx"
+        model = how.path or graph.file or written
+        request = Request(model, candidate.settings, how.timeout, how.goal, how.verbose, how.fresh)
+
+        def build() -> Trial:
+            check = how.engine_check
+            outcome = check.attempt(graph, request, cancel) if check else self._builder.build(request, cancel)
+            return Trial.of(outcome, () if outcome.passed else graph.names)
+
+        try:
+            if model == written:
+                written.write_bytes(candidate.content)
+            if not how.alone:
+                with self._overlap.join() as had_company:
+                    trial = Trial.of(how.started.result(), graph.names) if how.started else build()
+                if not (trial.ran_out_of_memory and had_company()):  # Else the others may have taken the memory.
+                    return trial
+            with self._overlap.alone():
+                return build()
+        finally:
+            written.unlink(missing_ok=True)

@@ -1,0 +1,77 @@
+"""Running models in onnxruntime, in a child process so that a crash or an endless loop costs only that run."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trtbisect.builders.process import Child
+from trtbisect.graph.index import Graph
+from trtbisect.graph.samples import sample_inputs
+from trtbisect.graph.weights import Array, save_standalone
+from trtbisect.trials.meter import Meter
+
+_REPLY_TOKEN = "trtbisect-reply:"
+_EMBED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: dict[str, Array] = field(default_factory=dict)
+    error: str | None = None
+    finished: bool = True
+    """False if onnxruntime crashed or took too long, which says nothing about the model."""
+
+
+class Runtime:
+    """Safe to share between threads; runs take turns. Each raises OutOfTime when the meter's budget ends."""
+
+    def __init__(self, meter: Meter | None = None) -> None:
+        self._meter = meter or Meter()
+        self._child: Child | None = None
+        self._lock = threading.RLock()
+        self._runnable: dict[int, bool] = {}
+
+    def run(
+        self, graph: Graph, inputs: Mapping[str, Array] | None = None, *, timeout: float = 120, outputs: bool = True
+    ) -> Run:
+        """Runs on `inputs`, by default seeded ones at the profile's optimum."""
+        feeds = sample_inputs(graph) if inputs is None else dict(inputs)
+        model, values = graph.store.folder / "reference.onnx", graph.store.folder / "reference.pickle"
+        with self._lock:
+            self._meter.require_time()
+            save_standalone(graph.model, graph.store.folder, model, _EMBED_BYTES)  # It refuses data behind a link.
+            values.write_bytes(pickle.dumps((feeds, outputs)))
+            child = self.start()
+            child.send(json.dumps([str(model), str(values)]).encode())
+            if child.listen(min(timeout, self._meter.require_time() or timeout)).ending == "replied":
+                return Run(*pickle.loads(values.read_bytes()))
+            self.close()
+            self._meter.require_time()
+            return Run(error=f"onnxruntime crashed or took over {timeout:g} s", finished=False)
+
+    def runs(self, graph: Graph) -> bool:
+        key = hash((graph.model.SerializeToString(), *graph.shapes.values()))
+        if key not in self._runnable:
+            self._runnable[key] = self.run(graph, timeout=20, outputs=False).error is None
+        return self._runnable[key]
+
+    def start(self) -> Child:
+        """Returns at once, so calling it ahead of the first run hides the time that the import takes."""
+        script = Path(__file__).with_name("runtime_child.py")
+        self._child = self._child or Child([sys.executable, str(script), _REPLY_TOKEN], _REPLY_TOKEN.encode())
+        return self._child
+
+    def close(self) -> None:
+        """Ends the run under way. A later one starts a new process."""
+        if child := self._child:
+            child.kill()
+            with self._lock:
+                child.close()
+                if self._child is child:
+                    self._child = None

@@ -1,0 +1,147 @@
+"""Runs trials in parallel, never twice, and within the budget."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trtbisect.builders.base import Builder, Ending, Goal
+from trtbisect.files import file_digest
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.journal import Journal, is_longer
+from trtbisect.trials.lowering import lowered
+from trtbisect.trials.meter import Meter, OutOfTime
+from trtbisect.trials.runner import Conditions, EngineCheck, TrialRunner
+from trtbisect.trials.runtime import Runtime
+from trtbisect.trials.verdict import ANY_FAILURE, Trial, Verdict
+
+
+@dataclass(frozen=True)
+class Pending:
+    future: Future[Trial]
+    cancel: threading.Event
+    timeout: float | None
+
+    def answers(self, timeout: float | None) -> bool:
+        """Whether this build, finished or not, can stand for one with the given limit."""
+        if not self.future.done():
+            return not self.cancel.is_set() and not is_longer(timeout, self.timeout)
+        if self.future.cancelled() or self.future.exception():
+            return False
+        trial = self.future.result()
+        was_cut_short = trial.outcome.ending is Ending.TIMED_OUT and is_longer(timeout, self.timeout)
+        return not was_cut_short and ANY_FAILURE.judge(trial) is not Verdict.NONE
+
+
+@dataclass
+class Trials:
+    """Called from one thread; the builds run on others."""
+
+    builder: Builder
+    journal: Journal
+    runtime: Runtime
+    meter: Meter
+    jobs: int
+    timeout: float | None
+    """The user's own limit for one build."""
+    goal: Goal = "build"
+    criteria: object = None
+    """Whatever else decides an outcome, such as a check's --fail-regex. Its repr keys the journal."""
+    engine_check: EngineCheck | None = None
+
+    def __post_init__(self) -> None:
+        self._runner = TrialRunner(self.builder)
+        # Callers keep to `jobs`. The extra threads are for abandoned builds that are still winding down.
+        self._threads = ThreadPoolExecutor(3 * self.jobs + 4, "build")
+        self._pending: dict[tuple[str, str], Pending] = {}
+        self._file_digest = cache(file_digest)
+        self.toolchain = tools = self.builder.toolchain()
+        programs = [_stamp(word) for word in tools.command]
+        self._context = (programs, tools.name, tools.driver, tools.gpus, sorted(tools.libraries), self.criteria)
+
+    def lowered(self, candidate: Candidate) -> Candidate:
+        return lowered(candidate, self.toolchain)
+
+    def submit(self, candidate: Candidate, timeout: float | None, attempt: str = "", **conditions: Any) -> Pending:
+        """Starts a build, unless the same one is finished or under way. A named `attempt` bypasses the journal."""
+        candidate = self.lowered(candidate)
+        how = Conditions(timeout, **{"goal": self.goal, "engine_check": self.engine_check, **conditions})
+        files = [self._file_digest(Path(name)) for name in candidate.settings.side_files()]
+        key = hashlib.sha256(repr((candidate.digest, how.goal, how.verbose, self._context, files)).encode()).hexdigest()
+        pending = self._pending.get((key, attempt))
+        if pending and pending.answers(timeout):
+            return pending
+        cancel = threading.Event()
+        future: Future[Trial] = Future()
+        stored = None if attempt else self.journal.find(key, timeout)
+        if stored and _is_lasting(trial := Trial.of(stored, candidate.graph.names)):
+            self.meter.count_reuse()
+            future.set_result(trial)
+        else:
+            future = self._threads.submit(self._run, candidate, how, None if attempt else key, self.meter.phase, cancel)
+        self._pending[key, attempt] = pending = Pending(future, cancel, timeout)
+        return pending
+
+    def build(self, candidate: Candidate, **conditions: Any) -> Trial:
+        """One build under the user's own time limit."""
+        return self.result(self.submit(candidate, self.timeout, **conditions))
+
+    def gather(self, submissions: Iterable[Pending]) -> list[Trial]:
+        """Draws on a lazy series of submissions so that `jobs` run at a time."""
+        submitted = []
+        for pending in submissions:
+            submitted.append(pending)
+            while len(running := [other.future for other in submitted if not other.future.done()]) >= self.jobs:
+                self.wait_for_any(running)
+        return [self.result(pending) for pending in submitted]
+
+    def result(self, pending: Pending) -> Trial:
+        self.wait_for_any([pending.future])
+        return pending.future.result()
+
+    def wait_for_any(self, futures: Iterable[Future[Any]]) -> None:
+        if not wait(futures, self.meter.require_time(), FIRST_COMPLETED).done:
+            raise OutOfTime
+
+    def abandon(self, but: str | None = None) -> None:
+        """Gives up the builds under way, except for the attempt named `but`."""
+        for (_, attempt), pending in self._pending.items():
+            if attempt != but and not pending.future.done():
+                pending.cancel.set()
+
+    def save_values(self, candidate: Candidate, folder: Path) -> None:
+        """Writes beside a repro the values that it runs on, if engines are run."""
+        if self.engine_check:
+            self.engine_check.save_values(candidate.graph, folder)
+
+    def close(self) -> None:
+        self.abandon()
+        self.builder.close()
+        self.runtime.close()
+        self._threads.shutdown(cancel_futures=True)
+        self.journal.close()
+
+    def _run(self, case: Candidate, how: Conditions, key: str | None, phase: str, cancel: threading.Event) -> Trial:
+        trial = self._runner.run(case, how, cancel)
+        if trial.outcome.ending is not Ending.CANCELLED:
+            self.meter.count_build(phase, trial.outcome.seconds)
+        if key and _is_lasting(trial):
+            self.journal.record(key, how.timeout, trial.outcome)
+        return trial if how.verbose else replace(trial, outcome=replace(trial.outcome, log=""))
+
+
+def _is_lasting(trial: Trial) -> bool:
+    """A lack of memory says nothing about the candidate once the machine has more."""
+    return ANY_FAILURE.judge(trial) is not Verdict.NONE and not trial.ran_out_of_memory
+
+
+def _stamp(word: str) -> object:
+    """A word of the builder's command; an edited script is another builder."""
+    return (word, os.stat(word).st_mtime_ns) if os.path.isfile(word) else word

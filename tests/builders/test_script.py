@@ -1,15 +1,19 @@
 import ast
 import re
+import runpy
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import tensorrt_rtx as trt
 
 from tests.builders.plugin import compile_plugin, plugin_model
-from tests.builders.support import relu, settings
+from tests.builders.support import relu, script, settings
 from trtbisect.builders.base import Request
+from trtbisect.failure.model import Failure
+from trtbisect.report.commands import steps
 from trtbisect.report.script import repro_script
 from trtbisect.settings import Settings, ShapeRange
 
@@ -68,3 +72,21 @@ def test_no_two_parts_of_the_worker_define_the_same_name():
     names = [node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     names += [ast.unparse(node.targets[0]) for node in statements if isinstance(node, ast.Assign)]
     assert len(names) == len(set(names))
+
+
+def test_a_flag_that_is_only_a_row_reaches_the_worker_trtexec_the_script_and_the_commands(
+    builder, opened, saved, reproduce, tmp_path
+):
+    wanted = settings("--maxAuxStreams=3")
+    assert builder.accept(wanted) == (wanted, [])
+    assert builder.build(Request(saved(), wanted)).passed
+    assert reproduce("healthy", wanted).returncode == 0
+    written = runpy.run_path(str(tmp_path / "repro.py"))
+    config = (maker := trt.Builder(trt.Logger())).create_builder_config()
+    written["configure_builder"](trt, config, written["SETTINGS"])
+    assert (config.max_aux_streams, maker.create_builder_config().max_aux_streams) == (3, -1)
+
+    trtexec = opened(trtexec=script(tmp_path / "trtexec", 'echo --onnx --maxAuxStreams; echo "$@"'))
+    assert trtexec.build(Request(saved(), trtexec.accept(wanted)[0])).log.endswith(".onnx --maxAuxStreams=3\n")
+    _, native, polygraphy = steps(builder.toolchain(), wanted, Failure("build", "crash", ""), "", None)
+    assert native.command.endswith(" --maxAuxStreams=3") and polygraphy.command.endswith(" --max-aux-streams 3")

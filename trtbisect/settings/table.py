@@ -74,6 +74,8 @@ class Settings:
     output_formats: tuple[str, ...] = row("--outputIOFormats", values.IO_FORMATS, "The same for the outputs.")
     calibration: str | None = row("--calib", values.FILE, "An int8 calibration cache. It is never written.",
         requires="--int8", polygraphy="--calibration-cache", names="files")
+    max_aux_streams: int | None = row("--maxAuxStreams", number(), "The most streams that the engine may add.",
+        since=(8, 6), sets="IBuilderConfig.max_aux_streams", polygraphy="--max-aux-streams")
     device: int | None = row("--device", number(), "The GPU to build on; by default, all that are like the first.")
     # fmt: on
 

@@ -159,7 +159,7 @@ class Pipeline:
             if options.workarounds:
                 from trtbisect.fixes.workarounds import diagnose
 
-                diagnose(findings, isolation, self._folder, source)
+                diagnose(findings, isolation, self._folder, source, ())
         except OutOfTime:
             trials.abandon()
             self._note("The budget ran out after the repro was confirmed. The same command resumes with the rest.")

@@ -12,8 +12,12 @@ from models.parts import const, model, node, value, weights
 from tests.fake import ops
 from tests.random_models import FLAGS, random_model
 from trtbisect.fixes import rewrites
-from trtbisect.fixes.equivalence import gives_same_results
+from trtbisect.fixes.equivalence import Equivalence
 from trtbisect.graph.precision import count_typed, lower, widen
+
+
+def gives_same_results(runtime, original, changed):
+    return Equivalence(runtime, original).of_rewrite(changed).same
 
 
 def through_a_sequence():

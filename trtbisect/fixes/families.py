@@ -115,14 +115,8 @@ def rewrites(failing: FailingPart, runtime: Runtime) -> Iterator[Fix]:
     graph = failing.part.graph
     for keys in (failing.culprits, graph.keys):
         for rewrite in REWRITES:
-            if rewritten := rewrite(graph, keys, runtime):
-                yield Fix(rewrite.action, partial(_rewritten, rewrite, runtime), _touched(graph, rewritten, keys), True)
-
-
-def _touched(before: Graph, after: Graph, keys: Collection[str]) -> frozenset[str]:
-    remaining = {(node.name, node.op_type, tuple(node.output)) for node in after.nodes}
-    gone = (node for node in before.nodes if (node.name, node.op_type, tuple(node.output)) not in remaining)
-    return frozenset(map(node_key, gone)).intersection(keys)
+            if rewrite.exact and (touched := rewrite.at(graph, keys, runtime).keys):
+                yield Fix(rewrite.action, partial(_rewritten, rewrite, runtime), touched, rewrites=True)
 
 
 def _rewritten(rewrite: Rewrite, runtime: Runtime, case: Candidate, keys: frozenset[str]) -> Candidate | None:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from onnx import TensorProto
+
 from trtbisect.findings import Diagnosis, Findings, Workaround
 from trtbisect.fixes import families
-from trtbisect.fixes.equivalence import gives_same_results
+from trtbisect.fixes.equivalence import Agreement, Equivalence
 from trtbisect.fixes.failing_part import FailingPart, find_failing_part
 from trtbisect.fixes.fix import Fix
 from trtbisect.fixes.matrix import settings_matrix
 from trtbisect.fixes.probe import Probed, Prober
 from trtbisect.fixes.setting_changes import with_ample_workspace
 from trtbisect.fixes.thresholds import largest_sizes, smallest_workspace
+from trtbisect.fixes.varied_inputs import Inputs
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.report import labels
@@ -29,10 +33,12 @@ _FULL_BUILDS_PER_FAMILY = 2
 _MOST_NAMES = 6
 
 
-def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: Candidate) -> None:
+def diagnose(
+    findings: Findings, isolation: Isolation, folder: Folder, source: Candidate, given: Sequence[Inputs]
+) -> None:
     """Fills the diagnosis as it goes, so that what was found before the budget ran out is kept.
 
-    `source` is the user's model not lowered.
+    `source` is the user's model not lowered. `given` are the user's own inputs.
     """
     assert findings.original and findings.repro and findings.failure
     built, repro = findings.original, findings.repro.case
@@ -47,7 +53,7 @@ def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: C
     with meter.during("workarounds"):
         failing = find_failing_part(prober, source, built.graph, repro.graph)
         part = prober.trials.lowered(failing.part)
-        prover = _Prover(diagnosis, prober, folder, failing)
+        prover = _Prover(diagnosis, prober, folder, failing, given)
         if fix := families.for_overflow(prober, failing):
             prover.first_of([fix])
         else:
@@ -68,9 +74,11 @@ def diagnose(findings: Findings, isolation: Isolation, folder: Folder, source: C
 
 
 class _Prover:
-    def __init__(self, diagnosis: Diagnosis, prober: Prober, folder: Folder, failing: FailingPart) -> None:
+    def __init__(
+        self, diagnosis: Diagnosis, prober: Prober, folder: Folder, failing: FailingPart, given: Sequence[Inputs]
+    ) -> None:
         self._diagnosis, self._prober, self._folder, self._failing = diagnosis, prober, folder, failing
-        self._lowered = prober.trials.lowered
+        self._lowered, self._given = prober.trials.lowered, given
         self._saved: dict[bytes, str] = {}
         self._seen = {self._lowered(failing.part).digest}
 
@@ -109,20 +117,22 @@ class _Prover:
         if case is None:
             return False
         description = self._describe(fix)
-        if fix.rewrites:
-            if doubt := self._doubt(fix):
-                self._turn_down(description, doubt, True)
+        if agreement := self._measure(fix, case):
+            if agreement.same is False or (agreement.same is None and fix.rewrites):
+                self._turn_down(description, _doubt(agreement), bool(fix.nodes))
                 return False
-            description += " The results are the same in onnxruntime."
+            description += _assurance(agreement, fix)
         return self._prove(description, self._lowered(case), bool(fix.nodes))
 
-    def _doubt(self, fix: Fix) -> str | None:
-        """The part shows small differences that the full model would drown; the full model shows the rest."""
-        runtime, cases = self._prober.trials.runtime, {self._failing.part, self._failing.whole}
-        answers = [gives_same_results(runtime, case.graph, (fix.apply(case) or case).graph) for case in cases]
-        if False in answers:
-            return "It changes the results in onnxruntime."
-        return None if True in answers else "onnxruntime cannot run the model, so the results could not be compared."
+    def _measure(self, fix: Fix, case: Candidate) -> Agreement | None:
+        """None for a fix that cannot take the results further from those of the model as it is written."""
+        whole, asked = self._failing.whole, case.settings
+        equivalence = Equivalence(self._prober.trials.runtime, whole.graph, self._given)
+        if fix.rewrites:
+            return equivalence.of_rewrite(case.graph)
+        if asked.bf16 > whole.settings.bf16 or asked.fp16 > whole.settings.fp16:
+            return equivalence.of_precision(TensorProto.FLOAT16 if asked.fp16 else TensorProto.BFLOAT16)
+        return None
 
     def _prove(self, description: str, case: Candidate, names_nodes: bool) -> bool:
         (result,) = self._prober.verify([case])
@@ -142,6 +152,21 @@ class _Prover:
     def _describe(self, fix: Fix) -> str:
         nodes = (node for node in all_nodes(self._failing.whole.graph.nodes) if node_key(node) in fix.nodes)
         return fix.action.replace("{nodes}", listed(list(map(labels.node_label, nodes)), _MOST_NAMES))
+
+
+def _doubt(agreement: Agreement) -> str:
+    if agreement.same is None:
+        return "onnxruntime cannot run the model, or its results are random, so they could not be compared."
+    by = f", by {agreement.deviation:.2g} of the largest value" if 0 < (agreement.deviation or 0) < math.inf else ""
+    return f"It changes the results in onnxruntime{by}."
+
+
+def _assurance(agreement: Agreement, fix: Fix) -> str:
+    if agreement.same is None:
+        return " What that does to the results could not be measured: check them."
+    if fix.rewrites:
+        return " The results are the same in onnxruntime."
+    return f" In onnxruntime that moves the results by {agreement.deviation:.1g} of their largest value."
 
 
 def _outcome(result: Probed, fails: str) -> str:

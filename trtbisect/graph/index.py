@@ -12,6 +12,7 @@ from onnx import ModelProto, NodeProto
 
 from trtbisect.graph.facts import Facts
 from trtbisect.graph.inference import Inference, Memo
+from trtbisect.graph.proof import Proof
 from trtbisect.graph.protos import all_names, all_nodes, count_nodes, is_op, names_read, node_key
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import ShapeRange
@@ -67,6 +68,10 @@ class Graph:
     def node_count(self) -> int:
         return count_nodes(self.model)
 
+    @property
+    def opset(self) -> int:
+        return max((entry.version for entry in self.model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
     @cached_property
     def names(self) -> set[str]:
         """Of every node, tensor and symbolic dimension."""
@@ -111,14 +116,8 @@ class Graph:
         return {value.name: value for value in self.model.graph.value_info}
 
     @cached_property
-    def constants(self) -> set[str]:
-        """The tensors that depend only on weights and static shapes."""
-        fixed = set(self.initializers)
-        for node, reads in zip(self.nodes, self.reads, strict=True):
-            from_weights = fixed.issuperset(reads) and not node.op_type.startswith("Random")
-            if from_weights or all(self.facts[name].is_constant for name in node.output if name):
-                fixed.update(node.output)
-        return fixed
+    def proof(self) -> Proof:
+        return Proof(self.model, self.facts)
 
     @cached_property
     def shape_tensors(self) -> set[str]:

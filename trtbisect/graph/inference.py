@@ -32,8 +32,6 @@ from trtbisect.graph.profile import declared_dims
 from trtbisect.graph.protos import bodies, called_functions, copied, is_op
 from trtbisect.settings import ShapeRange
 
-_RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random")
-
 
 class _Inferred(NamedTuple):
     """One output at one point. An elem_type of None is unknown, as are dims of None and each None in dims."""
@@ -46,6 +44,10 @@ class _Inferred(NamedTuple):
 
 _Inputs = tuple[tuple[int, Point] | None, ...]
 Memo = dict[object, "list[_Inferred] | None"]
+
+
+def is_random(node: NodeProto) -> bool:
+    return node.op_type.startswith(("Bernoulli", "Dropout", "Multinomial", "Random"))
 
 
 def node_signature(node: NodeProto) -> tuple[object, ...]:
@@ -173,7 +175,7 @@ class Inference:
             span = {attribute.name: attribute.i for attribute in node.attribute}
             value = math.prod(dims) if node.op_type == "Size" else dims[span.get("start") : span.get("end")]
             return [results[0]._replace(value=np.array(value, np.int64).tobytes())]
-        if not model.graph.input and not node.op_type.startswith(_RANDOM_OPS) and all(map(_is_small, results)):
+        if not model.graph.input and not is_random(node) and all(map(_is_small, results)):
             return self._evaluate(node, arrays, results)
         return results
 

@@ -10,6 +10,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import (
+    all_graphs,
     all_names,
     all_nodes,
     bodies,
@@ -49,6 +50,40 @@ def widen(graph: Graph, keys: Collection[str] | None = None, *, interface: bool 
     return _Retyping(graph, HALVES, TensorProto.FLOAT, lambda node: keys is None or node_key(node) in keys).run(
         interface
     )
+
+
+def rounded_to(graph: Graph, elem_type: int) -> Graph:
+    """An fp32 model that rounds wherever `lower` would, for runtimes that lack the narrow type or compute past it."""
+    model, taken = copied(graph.model), set(graph.names)
+
+    def is_rounded(name: str) -> bool:
+        is_spared = not name or name in graph.shape_tensors
+        return graph.facts[name].elem_type == TensorProto.FLOAT and not is_spared
+
+    def rounding(name: str) -> tuple[str, list[NodeProto]]:
+        if not is_rounded(name):
+            return name, []
+        taken.update(names := [unused_name(f"{name}_{suffix}", taken) for suffix in ("exact", "narrow")])
+        casts = zip(names, (names[1], name), (elem_type, TensorProto.FLOAT), strict=True)
+        return names[0], [helper.make_node("Cast", [source], [result], to=to) for source, result, to in casts]
+
+    def round_stored(tensor: TensorProto, name: str) -> None:
+        if is_rounded(name):
+            narrow = graph.store.converted(tensor, elem_type, tensor.name)
+            tensor.CopyFrom(graph.store.converted(narrow, TensorProto.FLOAT, tensor.name))
+
+    for scope in reversed(list(all_graphs(model.graph))):
+        for tensor in scope.initializer:
+            round_stored(tensor, tensor.name)
+        nodes = [copied(node) for node in scope.node]
+        del scope.node[:]
+        for node in nodes:
+            if is_op(node, "Constant") and node.attribute[0].name == "value":
+                round_stored(node.attribute[0].t, node.output[0])
+            rounded = list(map(rounding, node.output))
+            node.output[:] = [name for name, _ in rounded]
+            scope.node.extend([node, *(cast for _, casts in rounded for cast in casts)])
+    return graph.derive(model)
 
 
 _Versions = MutableMapping[tuple[str, int], str]

@@ -80,11 +80,6 @@ class FaultSection:
         more = [f"and {len(nodes) - _MOST_LISTED_NODES:,} more nodes"] * (len(nodes) > _MOST_LISTED_NODES)
         return "\n".join(clipped(line, 300).replace("\n", "\\n") for line in lines + more)
 
-    @property
-    def opset(self) -> str:
-        versions = (entry.version for entry in self.graph.model.opset_import if entry.domain in ("", "ai.onnx"))
-        return str(next(versions, "unknown"))
-
     def _statement(self, node: NodeProto) -> str:
         outputs = ", ".join(f"{name}: {labels.tensor_type(self.graph, name)}" for name in node.output if name)
         operands = [listed([name or "none" for name in node.input], 8)] * bool(node.input)

@@ -18,6 +18,8 @@ from trtbisect.trials.meter import Meter
 
 _REPLY_TOKEN = "trtbisect-reply:"
 _EMBED_BYTES = 256 << 20
+_SESSIONS = 4
+"""The child keeps the latest models loaded, since a comparison runs each on many inputs."""
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,35 @@ class Runtime:
         self._meter = meter or Meter()
         self._child: Child | None = None
         self._lock = threading.RLock()
+        self._loaded: list[tuple[Graph, bool]] = []
         self._runnable: dict[int, bool] = {}
 
     def run(
-        self, graph: Graph, inputs: Mapping[str, Array] | None = None, *, timeout: float = 120, outputs: bool = True
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Array] | None = None,
+        *,
+        timeout: float = 120,
+        outputs: bool = True,
+        anyhow: bool = False,
     ) -> Run:
-        """Runs on `inputs`, by default seeded ones at the profile's optimum."""
+        """Runs on `inputs`, by default seeded ones at the profile's optimum.
+
+        With `anyhow`, ONNX's slow reference evaluator takes a model that onnxruntime cannot load.
+        """
         feeds = sample_inputs(graph) if inputs is None else dict(inputs)
         model, values = graph.store.folder / "reference.onnx", graph.store.folder / "reference.pickle"
         with self._lock:
             self._meter.require_time()
-            save_standalone(graph.model, graph.store.folder, model, _EMBED_BYTES)  # It refuses data behind a link.
-            values.write_bytes(pickle.dumps((feeds, outputs)))
+            key = (graph, anyhow)
+            if key not in self._loaded:
+                save_standalone(graph.model, graph.store.folder, model, _EMBED_BYTES)  # It refuses data behind a link.
+            self._loaded = [*(other for other in self._loaded if other != key), key][-_SESSIONS:]
+            values.write_bytes(pickle.dumps((feeds, outputs, anyhow)))
             child = self.start()
-            child.send(json.dumps([str(model), str(values)]).encode())
+            child.send(
+                json.dumps([str(model), str(values), [f"{id(one)} {how}" for one, how in self._loaded]]).encode()
+            )
             if child.listen(min(timeout, self._meter.require_time() or timeout)).ending == "replied":
                 return Run(*pickle.loads(values.read_bytes()))
             self.close()
@@ -74,4 +91,4 @@ class Runtime:
             with self._lock:
                 child.close()
                 if self._child is child:
-                    self._child = None
+                    self._child, self._loaded = None, []

@@ -24,5 +24,5 @@ def expand_composites(splice: Splice, node: NodeProto) -> bool:
     if any(part.op_type == node.op_type for part in parts.node):
         return False
     for result, output in zip(splice.inline(parts, inputs), outputs, strict=True):
-        splice.add("Identity", [result], output)
+        splice.op("Identity", result, into=output)
     return True

@@ -18,5 +18,5 @@ def take_state_from_sequence(splice: Splice, node: NodeProto) -> bool:
     if not layer.output[-1]:
         del layer.output[1:]
     splice.nodes.append(layer)
-    splice.add("Gather", [layer.output[0], splice.constant(np.array(-1), "last_step")], node.output[1])
+    splice.op("Gather", layer.output[0], np.array(-1), into=node.output[1])
     return True

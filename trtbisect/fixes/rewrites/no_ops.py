@@ -11,14 +11,14 @@ from trtbisect.graph.protos import attributes
     *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose"),
 )
 def remove_no_ops(splice: Splice, node: NodeProto) -> bool:
-    graph, source = splice.graph, node.input[0]
+    source, result = node.input[0], node.output[0]
     if node.op_type == "Transpose":
         order = attributes(node).get("perm", [])
         is_idle = bool(order) and order == sorted(order)
     else:
-        before, after = graph.facts[source], graph.facts[node.output[0]]
-        is_idle = not after.guessed and before.without_value() == after.without_value()
-    if not is_idle or node.output[0] in graph.outputs:
+        is_alike = splice.elem_type(source) == splice.elem_type(result)
+        is_idle = is_alike and (node.op_type in ("Cast", "Identity") or splice.has_dims_of(result, source))
+    if not is_idle or splice.is_result(result):
         return False
-    splice.aliases[node.output[0]] = splice.aliases.get(source, source)
+    splice.alias(result, source)
     return True

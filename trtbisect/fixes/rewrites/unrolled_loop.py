@@ -4,7 +4,6 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from trtbisect.fixes.rewrites.splice import Splice, rewrite
-from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import bodies, has_nested_bodies, is_op
 
 _MOST_NODES = 4096
@@ -14,24 +13,24 @@ _MOST_NODES = 4096
 def unroll_loops(splice: Splice, node: NodeProto) -> bool:
     if has_nested_bodies(node) or len(node.output) != len(node.input) - 2:
         return False
-    (body,), trips = bodies(node), splice.graph.facts[node.input[0]]
-    if not trips.is_constant or not _runs_to_the_end(splice.graph, node, body):
+    (body,), trips = bodies(node), splice.value(node.input[0])
+    if trips is None or not _runs_to_the_end(splice, node, body):
         return False
-    count = int(trips.array().item())
+    count = int(trips.item())
     if not 0 < count * len(body.node) <= _MOST_NODES:
         return False
-    states, going = list(node.input[2:]), splice.constant(np.array(True), "going")
+    states, going = list(node.input[2:]), splice.constant(np.array(True))
     for step in range(count):
-        states = splice.inline(body, [splice.constant(np.array(step), f"step{step}"), going, *states])[1:]
+        states = splice.inline(body, [splice.constant(np.array(step)), going, *states])[1:]
     for state, output in zip(states, node.output, strict=True):
         if output:
-            splice.add("Identity", [state], output)
+            splice.op("Identity", state, into=output)
     return True
 
 
-def _runs_to_the_end(graph: Graph, loop: NodeProto, body: GraphProto) -> bool:
+def _runs_to_the_end(splice: Splice, loop: NodeProto, body: GraphProto) -> bool:
     def is_true(name: str) -> bool:
-        return graph.facts[name].is_constant and bool(graph.facts[name].array().all())
+        return (values := splice.value(name)) is not None and bool(values.all())
 
     if not loop.input[1]:
         return True

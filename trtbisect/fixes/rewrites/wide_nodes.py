@@ -17,6 +17,6 @@ def split_wide_nodes(splice: Splice, node: NodeProto) -> bool:
         return False
     while len(inputs) > _WIDEST:
         groups = [inputs[start:end] for start, end in pairwise(range(0, len(inputs) + _WIDEST, _WIDEST))]
-        inputs = [splice.add(node.op_type, g, splice.name(f"{node.output[0]}_part"), **settings) for g in groups]
-    splice.add(node.op_type, inputs, node.output[0], **settings)
+        inputs = [splice.op(node.op_type, *group, **settings) for group in groups]
+    splice.op(node.op_type, *inputs, into=node.output[0], **settings)
     return True

@@ -1,0 +1,1 @@
+from tests.graph.conftest import indexed, runtime  # noqa: F401

@@ -199,7 +199,10 @@ def test_the_repro_script_shows_the_mismatch(reduce, planted, capsys):
 def test_the_journal_is_keyed_by_tolerance_and_inputs(reduce, tmp_path):
     assert reduce(chain(), "--fp16", accuracy=True).status == "builds"
     again = reduce(chain(), "--fp16", accuracy=True).report
-    assert (again["stats"]["builds"], again["notes"][-1].endswith("match onnxruntime's.")) == (0, True)
+    assert (
+        again["stats"]["strategies"]["baseline"]["builds"],
+        again["notes"][-1].endswith("match onnxruntime's."),
+    ) == (0, True)
     assert "values differ" in reduce(chain(), "--fp16", accuracy=True, atol=0, rtol=1e-7).report["failure"]["cause"]
     save_json([{"x": np.full((4, 4), 1000, np.float32)}], str(tmp_path / "inputs.json"))
     result = reduce(chain(), "--fp16", accuracy=True, load_inputs=tmp_path / "inputs.json")
@@ -373,3 +376,22 @@ def test_the_worker_reports_a_failed_load_and_a_cuda_fault(run_engine, capsys):
     assert run_engine(NamedEngine, ports, lambda _: {"y": [1]}, {}, sync_error=700) == ("run", None)
     log = capsys.readouterr().out
     assert (log, read_failure(log, stage="run").kind) == (f"[E] {ILLEGAL}\n", "cuda-fault")
+
+
+def test_the_set_of_inputs_that_fails_is_used(reduce, tmp_path):
+    save_json([{"x": np.full((4, 4), size, np.float32)} for size in (1, 2, 1000, 3)], str(tmp_path / "inputs.json"))
+    result = reduce(chain(), "--fp16", accuracy=True, load_inputs=tmp_path / "inputs.json")
+    assert (ops(result), load_npz(result.directory / "inputs.npz")["a"].tolist()) == (["Mul"], [[-1000]])
+    assert any(note.startswith("Set 3 of the 4") for note in result.report["notes"])
+
+
+def test_engines_run_at_the_shapes_that_trtexec_would_run_at(reduce):
+    def fault(proto, inputs):
+        is_there = any(entry.op_type == "Abs" for entry in proto.graph.node)
+        return is_there and all(len(values) == 7 for values in inputs.values()) and ("run", ILLEGAL)
+
+    shapes = ["--minShapes=x:1x4", "--optShapes=x:2x4", "--maxShapes=x:9x4", "--shapes=x:7x4"]
+    result = reduce(chain(("n", 4)), *shapes, builder=OnnxRuntimeBuilder(fault=fault), run=True)
+    assert (ops(result), result.report["flags"]) == (["Abs"], shapes)
+    with pytest.raises(InputError, match="outside its range"):
+        reduce(chain(("n", 4)), *shapes, "--shapes=x:10x4", run=True)

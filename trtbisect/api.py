@@ -52,7 +52,7 @@ def reduce(
     trtexec: StrPath | None = None,
     check: str | None = None,
     fail_regex: Sequence[str] = (),
-    fail_codes: Sequence[int] = (),
+    fail_codes: Sequence[int] | int = (),
     timeout: float | None = None,
     budget: float | None = None,
     jobs: int | None = None,
@@ -81,7 +81,7 @@ def reduce(
 
         reading = read_log(Path(from_log))
         logged_failure = reading.failure
-        parsed = parse_flags([*(reading.command or ()), *flags])
+        parsed = parse_flags(flags, logged=reading.command or ())
     path = model_path(model, parsed)
     options = Options(
         path,
@@ -90,8 +90,8 @@ def reduce(
         python=None if python is None else Path(python),
         trtexec=None if trtexec is None else Path(trtexec),
         check=check,
-        fail_regex=tuple(fail_regex),
-        fail_codes=tuple(fail_codes),
+        fail_regex=(fail_regex,) if isinstance(fail_regex, str) else tuple(fail_regex),
+        fail_codes=(fail_codes,) if isinstance(fail_codes, int) else tuple(fail_codes),
         timeout=timeout,
         budget=budget,
         jobs=jobs,

@@ -5,5 +5,9 @@ class InputError(Exception):
     """Bad usage or input. The message is one line that names the cause and the fix."""
 
 
+class RefusedFlag(InputError):
+    """The builder's program does not know a flag that it was given."""
+
+
 class EnvironmentFault(Exception):
     """The machine or its TensorRT cannot build. The message names the cause and the fix."""

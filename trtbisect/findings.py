@@ -17,6 +17,12 @@ Effect = Literal["fails", "builds", "fails differently", "not applicable", "unkn
 
 
 @dataclass(frozen=True)
+class Attribution:
+    at_fault: Literal["tensorrt", "unsupported", "model", "flags", "machine", "unknown"]
+    next_step: str
+
+
+@dataclass(frozen=True)
 class Precision:
     """How --fp16 or --bf16 was applied."""
 
@@ -78,6 +84,8 @@ class Diagnosis:
     workarounds: list[Workaround] = field(default_factory=list)
     tried: list[Workaround] = field(default_factory=list)
     """What did not make the full model build."""
+    cured_by_limits: bool = False
+    """The full model built with only other shapes or a larger workspace."""
 
 
 @dataclass
@@ -94,6 +102,8 @@ class Findings:
     failure: Failure | None = None
     """The full model's."""
     repro: Repro | None = None
+    attributions: list[Attribution] = field(default_factory=list)
+    """For the repro, and then for each of the other faults."""
     other_faults: list[Repro] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
     nearest: str | None = None
@@ -105,3 +115,5 @@ class Findings:
     machine: list[str] = field(default_factory=list)
     """The doctor's findings, when the failure may be the machine's."""
     notes: list[str] = field(default_factory=list)
+    job: str | None = None
+    """A digest of the model and the flags, which tells whether an earlier report is about them."""

@@ -62,14 +62,13 @@ class Options:
                 raise InputError(f"{flag} is a tolerance for --accuracy; add that, or remove {flag}")
             if value is not None and not 0 <= value < float("inf"):
                 raise InputError(f"{flag} must be a number from 0 up, not {value}")
-        if self.goal == "build":
-            if self.load_inputs:
-                raise InputError("--load-inputs gives the values to run on; add --run or --accuracy")
-        elif self.load_inputs and self.load_inputs.resolve().is_relative_to(self.output.resolve()):
+        if self.load_inputs and self.load_inputs.resolve().is_relative_to(self.output.resolve()):
             raise InputError(f"{self.load_inputs} lies in the output folder and could be overwritten; use another -o")
-        elif self.check:
+        if self.goal == "build":
+            return
+        if self.check:
             raise InputError("--check runs only your command; run and compare in it, and remove --run and --accuracy")
-        elif self.trtexec and (self.accuracy or self.load_inputs):
+        if self.trtexec and (self.accuracy or self.load_inputs):
             raise InputError("--accuracy and --load-inputs need TensorRT's Python bindings; use --python")
-        elif self.anonymize and self.accuracy:
+        if self.anonymize and self.accuracy:
             raise InputError("the repro of a mismatch holds real weights and values; remove --anonymize")

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import threading
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from trtbisect.builders.base import Builder, Outcome
-from trtbisect.errors import EnvironmentFault
+from trtbisect.builders.base import Builder
+from trtbisect.builders.process import last_line
+from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import Json
 from trtbisect.findings import Findings
 from trtbisect.fixes.precision_check import check_precision, precision_of
-from trtbisect.graph.loader import load_graph
-from trtbisect.graph.weights import WeightStore
 from trtbisect.isolate.baseline import blamed_part, build_whole
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.isolate.machine_check import MachineCheck
 from trtbisect.isolate.other_faults import other_faults
 from trtbisect.isolate.repro import Repro
+from trtbisect.opening import Opened, open_job
 from trtbisect.options import Options
-from trtbisect.report.folder import Folder
+from trtbisect.report.folder import Folder, record_bug
 from trtbisect.report.results import Results
-from trtbisect.settings.releases import size_warnings
 from trtbisect.trials.canaries import require_sound_machine
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.head_start import HeadStart
-from trtbisect.trials.journal import Journal
-from trtbisect.trials.lowering import lowered, prepare
 from trtbisect.trials.meter import Meter, OutOfTime
-from trtbisect.trials.runtime import Runtime
-from trtbisect.trials.scheduler import Trials
 from trtbisect.trials.verdict import ANY_FAILURE, Trial
+
+_OUT_OF_TIME = "The budget ran out after the repro was confirmed. The same command resumes with the rest."
 
 
 class Pipeline:
@@ -58,24 +56,38 @@ class Pipeline:
             return self._results.write_report()
 
     def _investigate(self, stack: ExitStack) -> None:
-        findings = self._findings
-        runtime = stack.enter_context(closing(Runtime(self._meter)))
-        runtime.start()
-        source = self._load()
+        options, findings = self._options, self._findings
+        opened = open_job(options, self._builder, self._meter, self._folder, findings, stack)
         threading.Thread(target=_prepare_report, daemon=True).start()
+        if options.anonymize and (self._folder.root / "bundle.zip").exists() and not self._folder.name_map.exists():
+            self._results.make_room()  # Whatever happens next, a bundle with real names must not pass for this run's.
+        trials, source = opened.isolation.trials, opened.source
         # The search cuts the lowered model, so that the Casts which lowering adds are reduced like any node.
-        findings.original = original = lowered(source, self._builder.toolchain())
-        findings.precision = precision_of(source.settings, self._builder.toolchain(), original.graph, findings.notes)
+        findings.original = original = trials.lowered(source)
+        findings.precision = precision_of(source.settings, trials.toolchain, original.graph, findings.notes)
         self._meter.count_nodes(original.graph.node_count)
-        trials = stack.enter_context(closing(self._open_trials(original, runtime)))
-        isolation, machine = Isolation(trials, self._options.repeat), MachineCheck(trials, original)
+        try:
+            if not trials.journal.is_empty():
+                opened.isolation.machine.require_healthy()
+            repro = self._reduce(opened, original)
+            if repro and not repro.confirmed and trials.forget_earlier_runs():
+                self._note("The builder no longer does what an earlier run saw, so this one started afresh.")
+                self._results.withdraw()
+                repro = self._reduce(opened, original)
+        except EnvironmentFault:
+            trials.forget_failures()
+            raise
+        if repro:
+            self._conclude(opened, original, repro)
 
-        start, baseline = self._baseline(isolation, machine, original)
+    def _reduce(self, opened: Opened, original: Candidate) -> Repro | None:
+        findings, isolation, machine = self._findings, opened.isolation, opened.isolation.machine
+        start, baseline = self._first_failing_baseline(opened, original)
         findings.failure = baseline.machine_fault or ANY_FAILURE.met_by(baseline)
         require_sound_machine(baseline)
         if not (failure := findings.failure):
-            self._conclude_without_failure(baseline.outcome)
-            return
+            self._conclude_without_failure(baseline, machine)
+            return None
         machine.suspect(failure)
         if failure.kind in ("cuda-fault", "gpu-memory"):
             self._examine_machine()
@@ -89,82 +101,104 @@ class Pipeline:
         machine.require_healthy(failure)
         # A crash or a hang names its layer only in a verbose log, and the repro's always is one.
         findings.failure = replace(failure, layer=failure.layer or repro.failure.layer)
-        findings.precision = check_precision(findings.precision, trials, source, repro, findings.notes)
-        if not repro.confirmed:
-            self._note("The repro did not fail the same way in a fresh process, so do not rely on it.")
-        elif not (findings.precision and findings.precision.rewrite_at_fault):
-            findings.status = "reduced"
-        self._results.record(repro)
-        if findings.status == "reduced":
-            self._follow_up(isolation, source, original, repro)
+        return repro
 
-    def _load(self) -> Candidate:
-        """Reads the model before asking the builder for anything, so that bad input is reported as such."""
-        options, findings = self._options, self._findings
-        graph, notes = load_graph(options.model, WeightStore(self._folder.work), options.flags.settings.shapes)
-        findings.toolchain = toolchain = self._builder.toolchain()
-        source, builder_notes = prepare(graph, options.flags.settings, self._builder)
-        classic = toolchain.version if toolchain.product == "TensorRT" else None
-        findings.notes += size_warnings(options.flags.written_sizes, classic, pasted=options.flags.model is not None)
-        findings.notes += [*builder_notes, *notes]
-        findings.settings = source.settings
-        if options.anonymize:
-            self._folder.clear_bundle()
-        return source
+    def _first_failing_baseline(self, opened: Opened, original: Candidate) -> tuple[Candidate, Trial]:
+        """Where engines are run, on each of the user's sets of inputs in turn."""
+        options, trials = self._options, opened.isolation.trials
+        if options.goal == "build" or options.trtexec:
+            return self._baseline(opened.isolation, original)
+        from trtbisect.accuracy.engine_run import EngineRun
 
-    def _open_trials(self, original: Candidate, runtime: Runtime) -> Trials:
-        options, builder = self._options, self._builder
-        criteria: object = (options.fail_regex, options.fail_codes)
-        check = None
-        if options.goal == "run" and not options.trtexec:
-            from trtbisect.accuracy.engine_run import EngineRun
+        for number, inputs in enumerate(opened.given or [{}], 1):
+            trials.engine_check = check = EngineRun(self._builder, options, original, trials.runtime, inputs)
+            self._results.save_values = check.save_values
+            start, trial = self._baseline(opened.isolation, original)
+            if not trial.outcome.passed:
+                if len(opened.given) > 1:
+                    self._note(
+                        f"Set {number} of the {len(opened.given)} in {options.load_inputs} is the first to fail."
+                    )
+                break
+        self._findings.notes += check.notes
+        return start, trial
 
-            check = EngineRun(builder, options, original, runtime)
-            self._findings.notes += check.notes
-            self._results.save_values, criteria = check.save_values, check.criteria
-        journal, jobs = Journal(self._folder.journal), options.jobs or builder.default_jobs()
-        return Trials(builder, journal, runtime, self._meter, jobs, options.timeout, options.goal, criteria, check)
-
-    def _baseline(self, isolation: Isolation, machine: MachineCheck, original: Candidate) -> tuple[Candidate, Trial]:
-        options = self._options
+    def _baseline(self, isolation: Isolation, original: Candidate) -> tuple[Candidate, Trial]:
         with self._meter.during("baseline"):
-            if options.logged_failure:
-                if found := blamed_part(isolation.trials, original, options.logged_failure):
+            if logged := self._options.logged_failure:
+                if found := blamed_part(isolation.trials, original, logged):
                     self._note("The nodes that the log blames fail as it says; the full model was not built.")
                     return found
                 self._note("The log's blame did not reproduce its failure, so the full model was built.")
-            return original, build_whole(isolation, original, self._head_start.result(), machine.use_idle_time)
+            return original, build_whole(isolation, original, self._head_start.result())
 
-    def _conclude_without_failure(self, outcome: Outcome) -> None:
-        options = self._options
-        if not (outcome.passed or options.check):
+    def _conclude_without_failure(self, baseline: Trial, machine: MachineCheck) -> None:
+        options, findings = self._options, self._findings
+        if baseline.outcome.passed:
+            findings.status = "builds"
+            if options.goal == "run":
+                matches = ", and its outputs match onnxruntime's" if options.accuracy else ""
+                self._note(f"The engine also loads and runs{matches}.")
+        elif not (options.check and baseline.failure):
+            machine.require_healthy()
             self._note("The full model's build gave no verdict. Run `trtbisect doctor`, and try again.")
-            return
-        self._findings.status = "builds"
-        if not outcome.passed:
+        elif baseline.is_unexplained and not machine.vouches_for(baseline, "baseline"):
+            raise EnvironmentFault(f"The command builds not even a tiny model: {last_line(baseline.outcome.log)}")
+        else:
+            findings.status, findings.failure = "builds", baseline.failure
             self._note("The command did fail, but not in the way that --fail-regex or --fail-code says.")
-        elif options.goal == "run":
-            matches = ", and its outputs match onnxruntime's" if options.accuracy else ""
-            self._note(f"The engine also loads and runs{matches}.")
 
-    def _follow_up(self, isolation: Isolation, source: Candidate, original: Candidate, repro: Repro) -> None:
-        """What comes after a confirmed repro. The bundle is written even when the budget ends the rest."""
+    def _conclude(self, opened: Opened, original: Candidate, repro: Repro) -> None:
+        findings, trials = self._findings, opened.isolation.trials
+        if not repro.confirmed:
+            self._note("The repro did not fail the same way in a fresh process, so do not rely on it.")
+            self._results.record(repro)
+            return
+        if not repro.minimal:
+            self._note("The repro is not called minimal: the builder gave no steady answer for some deletion.")
+        findings.status = "reduced"
+        self._results.record(repro)
+        with self._keeping_the_repro("the check of the precision"):
+            findings.precision = check_precision(findings.precision, trials, opened.source, repro, findings.notes)
+        if findings.precision and findings.precision.rewrite_at_fault:
+            findings.status = "partial"
+        else:
+            self._follow_up(opened, original, repro)
+
+    def _follow_up(self, opened: Opened, original: Candidate, repro: Repro) -> None:
+        from trtbisect.fixes.attribution import attribute
+        from trtbisect.fixes.workarounds import diagnose
         from trtbisect.sharing.bundle import write_bundle
 
-        options, findings, trials = self._options, self._findings, isolation.trials
-        try:
-            if options.all_faults:
+        options, findings, isolation = self._options, self._findings, opened.isolation
+        if options.all_faults:
+            with self._keeping_the_repro("the search for other faults"):
                 for number, other in other_faults(isolation, original, repro, self._results.save_case, self._note):
                     self._results.record(other, number)
-            if options.workarounds:
-                from trtbisect.fixes.workarounds import diagnose
-
-                diagnose(findings, isolation, self._folder, source, ())
-        except OutOfTime:
-            trials.abandon()
-            self._note("The budget ran out after the repro was confirmed. The same command resumes with the rest.")
+        if options.workarounds:
+            with self._keeping_the_repro("the search for workarounds"):
+                diagnose(findings, isolation, self._folder, opened.source, opened.given)
+        with self._keeping_the_repro("the choice of advice"):
+            is_cured = findings.diagnosis is not None and findings.diagnosis.cured_by_limits
+            findings.attributions = [
+                attribute(one.failure, original, one.case, isolation.trials.toolchain, is_cured and one is repro)
+                for one in (repro, *findings.other_faults)
+            ]
         with self._meter.during("report"):
-            write_bundle(findings, self._folder, trials, anonymize=options.anonymize)
+            write_bundle(findings, self._folder, isolation.trials, anonymize=options.anonymize)
+
+    @contextmanager
+    def _keeping_the_repro(self, step: str) -> Iterator[None]:
+        """Once a repro is confirmed, nothing that goes wrong in a later step may cost the user its bundle."""
+        try:
+            yield
+        except OutOfTime:
+            if _OUT_OF_TIME not in self._findings.notes:
+                self._note(_OUT_OF_TIME)
+        except (EnvironmentFault, InputError) as fault:
+            self._note(f"The builder stopped {step}: {fault}")
+        except Exception:
+            self._note(record_bug(self._folder, step))
 
     def _examine_machine(self) -> None:
         from trtbisect.doctor.checkup import machine_findings

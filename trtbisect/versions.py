@@ -26,7 +26,7 @@ from trtbisect.report.environment import VERSIONS_SCHEMA
 from trtbisect.report.folder import claimed
 from trtbisect.settings import Settings
 from trtbisect.trials.canaries import require_passes, require_sound_machine, run_canaries
-from trtbisect.trials.lowering import prepare
+from trtbisect.trials.prepare import prepare
 from trtbisect.trials.runner import Conditions, TrialRunner
 from trtbisect.trials.verdict import ANY_FAILURE
 
@@ -136,11 +136,10 @@ def _try_release(
         release.notes += notes
         if toolchain.needs_rewrite(case.settings):
             release.notes.append("The model was rewritten to the reduced precision, as the network is strongly typed.")
-        trial = runner.run(case, Conditions(timeout))
+        require_sound_machine(trial := runner.run(case, Conditions(timeout)))
     except InputError as refusal:
         release.status, release.cause = "skipped", str(refusal)
         return
-    require_sound_machine(trial)
     if failure := ANY_FAILURE.met_by(trial):
         require_passes(run_canaries(runner, case.settings, graph.store.folder))
         release.status, release.cause, release.failure = "fails", failure.cause, failure.to_json()

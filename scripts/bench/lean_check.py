@@ -1,12 +1,21 @@
 """The quickest fair check for `polygraphy debug reduce`: one build, with nothing imported but TensorRT.
 
-usage: lean_check.py MODEL [FLAG ...], with the flags of models/cases.py. Dynamic dimensions get the range 1, 4, 16.
+usage: lean_check.py MODEL [FLAG ...], with the flags of models/cases.py.
+An input that no shape flag names, as at a cut, gets the range 1, 4, 16 in its dynamic dimensions.
 """
 
 import importlib
 import importlib.util
 import signal
 import sys
+from typing import Any
+
+
+def shape_of(tensor: Any, listed: str, default: int) -> "list[int]":
+    given = dict(entry.rpartition(":")[::2] for entry in listed.split(","))
+    if tensor.name in given:
+        return [int(size) for size in given[tensor.name].split("x")]
+    return [default if dim < 0 else dim for dim in tensor.shape]
 
 
 def builds(path: str, flags: "dict[str, str]") -> bool:
@@ -36,7 +45,9 @@ def builds(path: str, flags: "dict[str, str]") -> bool:
     if dynamic:
         profile = builder.create_optimization_profile()
         for tensor in dynamic:
-            profile.set_shape(tensor.name, *([size if dim < 0 else dim for dim in tensor.shape] for size in (1, 4, 16)))
+            bounds = (("--minShapes", 1), ("--optShapes", 4), ("--maxShapes", 16))
+            listed = [(flags.get(flag, flags.get("--shapes", "")), default) for flag, default in bounds]
+            profile.set_shape(tensor.name, *(shape_of(tensor, *each) for each in listed))
         config.add_optimization_profile(profile)
     return builder.build_serialized_network(network, config) is not None
 

@@ -21,6 +21,7 @@ ENUMS = {
 }
 trt = SimpleNamespace(
     __name__="tensorrt",
+    __version__="8.5.3.1",
     IInt8EntropyCalibrator2=object,
     **{name: IntEnum(name, names, start=0) for name, names in ENUMS.items()},
 )
@@ -108,3 +109,19 @@ def test_a_layers_own_precision_beats_the_wildcard_which_spares_integers(dtype, 
 def test_best_is_spelled_out_for_the_gpu(capability, flags):
     toolchain = Toolchain("TensorRT", "10.3.0", (), gpus=(Gpu("GPU", capability, 8192),))
     assert honour(settings("--best"), toolchain, Abilities(frozenset(), (), 0))[0] == settings(flags)
+
+
+@pytest.mark.parametrize(("size", "profiles"), [(-1, 1), (4, 0)])
+def test_an_output_whose_size_depends_on_the_data_gets_an_empty_profile(size, profiles):
+    (network, _, (first, last)), config = chain("POOLING"), Mock(**{"add_optimization_profile.return_value": 0})
+    first.shape, last.shape = (4,), (1, size)
+    configure.add_profile(builder := Mock(), network, config, {})
+    assert config.add_optimization_profile.call_count == profiles
+    builder.create_optimization_profile().set_shape.assert_not_called()
+
+
+def test_an_int8_input_stays_int8_after_10_0(monkeypatch):
+    monkeypatch.setattr(trt, "__version__", "10.3.0")
+    network, _, (first, _) = chain("CONVOLUTION", dtype="INT8")
+    configure.set_io_formats(trt, network, {})
+    assert first.dtype.name == "INT8"

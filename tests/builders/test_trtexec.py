@@ -133,3 +133,10 @@ def test_shapes_through_the_standin(standin, saved):
     assert standin.build(Request(saved("dynamic", relu("x:0", ("n", 4))), settings("--shapes=x:0:2x4"))).passed
     assert standin.build(Request(saved(), settings("--shapes=x:2x4"))).passed
     assert standin.build(Request(saved(), settings("--shapes=absent:1"))).ending is Ending.UNMATCHED
+
+
+@pytest.mark.parametrize(("gpu", "flags"), [("7.5", "--fp16 --int8"), ("8.6", "--fp16 --bf16 --int8"), ("", "--best")])
+def test_best_adds_bf16_only_from_sm_80(gpu, flags, opened, tmp_path):
+    device = f"Selected Device: X\\nCompute Capability: {gpu}\\nDevice Global Memory: 8 MiB"
+    body = f"[ $1 = --help ] && echo --onnx --fp16 --bf16 --int8 --best && exit; printf '{device}'; exit 1"
+    assert opened(trtexec=script(tmp_path / "trtexec", body)).accept(settings("--best"))[0] == settings(flags)

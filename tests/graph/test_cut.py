@@ -125,3 +125,10 @@ def test_shape_arithmetic_is_followed_in_old_opsets(opset, indexed):
     proto = model(nodes, [value("x", "FLOAT", [2, "n"])], [value("y", "FLOAT", [None])], constants, opset)
     fact = indexed(proto, ["--minShapes=x:2x3", "--optShapes=x:2x5", "--maxShapes=x:2x9"]).facts["y"]
     assert (fact.guessed, [point.dims for point in fact.points[:3]]) == (False, [(3,), (5,), (9,)])
+
+
+def test_a_shape_tensor_that_holds_the_largest_integer_can_become_an_input(indexed):
+    nodes = [node("Identity", "largest", "end"), node("Slice", "x start end", "y")]
+    constants = [const("largest", [2**63 - 1]), const("start", [1])]
+    graph = indexed(model(nodes, [value("x", "FLOAT", [4])], [value("y", "FLOAT", [3])], constants))
+    assert cut(graph, [1], freeze=False).facts["y"].dims == (3,)

@@ -162,5 +162,5 @@ def test_the_largest_batch_that_builds(tmp_path):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     flags = ["--minShapes=tokens:1x8x32", "--optShapes=tokens:8x8x32", "--maxShapes=tokens:64x8x32"]
     report = reduce_with(FakeBuilder(fails), proto, tmp_path, flags, workarounds=True).report
-    assert report["thresholds"] == [{"quantity": "maximum of batch", "builds_at": 23, "fails_at": 24, "on": "repro"}]
+    assert report["thresholds"] == [{"quantity": "maximum of batch", "builds_at": 23, "fails_at": 24, "on": "model"}]
     assert all(each["flags"] == flags for each in report["workarounds"]), "a smaller range is no workaround"

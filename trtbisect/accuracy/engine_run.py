@@ -14,7 +14,7 @@ import numpy as np
 from onnx import TensorProto
 
 from trtbisect.accuracy.reference import Reference, Tensors
-from trtbisect.accuracy.tensors import load_inputs, load_npz, mismatches, save_npz
+from trtbisect.accuracy.tensors import load_npz, mismatches, save_npz
 from trtbisect.builders.base import Builder, Ending, Outcome, Request
 from trtbisect.errors import InputError
 from trtbisect.graph.index import Graph
@@ -32,7 +32,9 @@ _OVERFLOWED_BEFORE = "[E] Accuracy mismatch: an input is already too large for f
 class EngineRun:
     """The search needs to know nothing of values: a cut keeps the model's tensor names."""
 
-    def __init__(self, builder: Builder, options: Options, built: Candidate, runtime: Runtime) -> None:
+    def __init__(
+        self, builder: Builder, options: Options, built: Candidate, runtime: Runtime, inputs: Tensors | None
+    ) -> None:
         """`built` is the full model, lowered."""
         self._builder, self._tolerance = builder, options.tolerance
         if self._tolerance:
@@ -40,10 +42,8 @@ class EngineRun:
         graph = built.graph
         uses_fp16 = built.settings.fp16 or bool(count_typed(graph, TensorProto.FLOAT16))
         self._may_overflow = bool(self._tolerance) and uses_fp16
-        inputs, self.notes = (
-            load_inputs(options.load_inputs, graph) if options.load_inputs else (sample_inputs(graph), [])
-        )
-        self._reference = Reference(graph, inputs, runtime)
+        self.notes: list[str] = []
+        self._reference = Reference(graph, inputs or sample_inputs(graph), runtime)
         if self._reference.error:
             reason = " ".join(self._reference.error.split())[:300]
             if self._tolerance:

@@ -40,19 +40,23 @@ def load_npz(path: Path) -> dict[str, Array]:
     }
 
 
-def load_inputs(path: Path, graph: Graph) -> tuple[dict[str, Array], list[str]]:
-    """The first set of inputs in a Polygraphy file, or an .npz, checked against the model; and notes."""
+def load_inputs(path: Path, graph: Graph) -> list[dict[str, Array]]:
+    """Each set of inputs in a Polygraphy file, or an .npz, checked against the model."""
     if not path.is_file():
         raise InputError(f"--load-inputs: {path} is not a file; write one with `polygraphy run --save-inputs`")
     try:
         with _quiet():
             content = dict(np.load(path)) if path.suffix == ".npz" else load_json(str(path))
         sets = content if isinstance(content, list) else [content]
-        given = {name: np.asarray(values) for name, values in sets[0].items()}
+        first, *others = ({name: np.asarray(values) for name, values in given.items()} for given in sets)
     except Exception as error:  # From JSON, base64, zip, NumPy or Polygraphy, or content of another form.
         raise InputError(
             f"--load-inputs: {path} holds no inputs; write it with `polygraphy run --save-inputs`, or as an .npz"
         ) from error
+    return [_checked(path, given, graph) for given in (first, *others)]
+
+
+def _checked(path: Path, given: dict[str, Array], graph: Graph) -> dict[str, Array]:
     for name in graph.inputs:
         if name not in given:
             near = difflib.get_close_matches(name, map(str, given), n=1)
@@ -60,8 +64,7 @@ def load_inputs(path: Path, graph: Graph) -> tuple[dict[str, Array], list[str]]:
         if given[name].dtype.kind not in "biuf":
             raise InputError(f"{path}: the input {name!r} does not hold numbers; save it as a numeric array")
         _check_shape(path, name, given[name], graph)
-    notes = [f"{path} holds {len(sets)} sets of inputs, and the first is used."] if len(sets) > 1 else []
-    return {name: given[name] for name in graph.inputs}, notes
+    return {name: given[name] for name in graph.inputs}
 
 
 def mismatches(actual: Mapping[str, Array], expected: Mapping[str, Array], atol: float, rtol: float) -> list[str]:

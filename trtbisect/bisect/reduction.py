@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from trtbisect.bisect.made_up import is_made_up
 from trtbisect.builders.base import Goal
 from trtbisect.failure.model import Failure
 from trtbisect.graph.index import Graph
@@ -18,8 +19,6 @@ from trtbisect.trials.verdict import Target, Trial, Verdict
 Proposal = Candidate | Graph | None
 """A graph keeps the best case's settings. None is an edit that came to nothing."""
 Option = TypeVar("Option")
-INVALID_MODEL_KINDS = ("shape", "unknown")
-"""How TensorRT complains of a model whose shapes do not fit together."""
 
 
 class Superseded(Exception):
@@ -63,8 +62,8 @@ class Reduction:
         self.target = Target(failure, start.graph.names, counts_hangs=trials.timeout is not None)
         self.best_seconds = 0.0
         """How long the best case took to fail, if this search built it."""
-        self.unknowns = 0
-        """How many builds gave no verdict."""
+        self.doubts: list[tuple[Candidate, Trial]] | None = None
+        """While this is a list, it collects the candidates that were turned down without passing."""
         self.suspicion: dict[str, int] = {}
         """By node key, higher for those that were unusual in the full model. It only orders the search."""
         self._on_improvement, self._until = on_improvement, until
@@ -106,6 +105,15 @@ class Reduction:
 
     def attempt(self, proposal: Proposal, *, must_run: bool = False) -> bool:
         return self.first([proposal], must_run=must_run) is not None
+
+    def build_again(self, candidate: Candidate, attempt: str) -> Trial:
+        """Adopts it if it is smaller and fails the same way."""
+        limit, fresh = self.strictness.limit(candidate), self.strictness.fresh
+        pending = self.trials.submit(candidate, limit, f"{attempt} {fresh}", goal=self.goal, fresh=fresh)
+        self.wait_for_any([pending.future])
+        if candidate.size < self.best.size:
+            self._adopts(_Entry(0, candidate, pending), must_run=False)
+        return pending.future.result()
 
     def lowest(self, options: Sequence[Option], propose: Callable[[Option], Proposal]) -> None:
         """Bisects for the earliest option that still fails. The very first often does, so it is tried before all."""
@@ -160,18 +168,12 @@ class Reduction:
         future = entry.pending.future
         return future.done() and self.target.judge(future.result()) is Verdict.FAILS
 
-    def _is_look_alike(self, candidate: Candidate, trial: Trial) -> bool:
-        """A cut that had to guess shapes can be invalid, and so give the same complaint about another node."""
-        failure, original = trial.failure, self.target.failure
-        if not (failure and original and failure.kind in INVALID_MODEL_KINDS and failure.layer != original.layer):
-            return False
-        return candidate.graph.faults > self.graph.faults
-
     def _adopts(self, entry: _Entry, must_run: bool) -> bool:
         trial = entry.pending.future.result()
         verdict = self.target.judge(trial)
-        self.unknowns += verdict is Verdict.NONE
-        if verdict is not Verdict.FAILS or self._is_look_alike(entry.candidate, trial):
+        if self.doubts is not None and verdict in (Verdict.NONE, Verdict.FAILS_DIFFERENTLY):
+            self.doubts.append((entry.candidate, trial))
+        if verdict is not Verdict.FAILS or is_made_up(entry.candidate.graph, self.graph, trial.failure, self.target):
             return False
         if must_run and not self.trials.runtime.runs(entry.candidate.graph) and self.trials.runtime.runs(self.graph):
             return False

@@ -82,9 +82,10 @@ class _Review:
                 )
 
     def _weak_precision(self) -> None:
-        if self.settings.best:
-            # Spelled out, so that the precision at fault can be told from the others.
-            bf16 = "--bf16" not in self._can.lacks and all(gpu.compute_capability >= 80 for gpu in self._toolchain.gpus)
+        # Spelled out, so that the precision at fault can be told from the others; but only the GPU decides on bf16.
+        gpu, has_bf16 = self._toolchain.gpu(self.settings), "--bf16" not in self._can.lacks
+        if self.settings.best and (gpu or not has_bf16):
+            bf16 = has_bf16 and gpu is not None and gpu.compute_capability >= 80
             note = f"--best means --fp16 {'--bf16 ' * bf16}--int8 here."
             self._change(note, best=False, fp16=True, int8=True, bf16=bf16 or self.settings.bf16)
 

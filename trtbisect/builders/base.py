@@ -71,6 +71,10 @@ class Toolchain:
         """
         return self.product != "TensorRT-RTX" or bool(settings.pools)
 
+    def gpu(self, settings: Settings) -> Gpu | None:
+        """The one that builds. trtexec tells of no other."""
+        return self.gpus[min(settings.device or 0, len(self.gpus) - 1)] if self.gpus else None
+
     def target(self, settings: Settings) -> str:
         """What an engine built with these settings is for, in words."""
         if settings.compute_capabilities:
@@ -79,8 +83,7 @@ class Toolchain:
             return "its default RTX GPUs" + ("" if self.gpus else " (built without a GPU)")
         if settings.dla_core is not None:
             return f"DLA core {settings.dla_core}"
-        if (settings.device or 0) < len(self.gpus):
-            gpu = self.gpus[settings.device or 0]
+        if gpu := self.gpu(settings):
             return f"{gpu.name} (compute capability {gpu.compute_capability / 10:.1f})"
         return "an unknown device"
 

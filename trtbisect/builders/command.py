@@ -13,13 +13,14 @@ from signal import Signals
 
 from trtbisect.builders.base import Builder, Ending, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, last_line
-from trtbisect.errors import InputError
+from trtbisect.errors import InputError, RefusedFlag
 from trtbisect.settings import Settings
 
 _PIECE = re.compile(r"""\{model\}|\{flags\}|\\.|['"]""", re.S)
 # These join their arguments and hand them to another shell.
 _REMOTE = re.compile(r"(?<![\w.-])(?:ssh|adb|eval)(?![\w.-])")
 _SHELL_SYNTAX = re.compile(r"""[$`;&|<>()\\'"!\n\r]""")
+_UNKNOWN_OPTION = re.compile(r"(?i)\b(?:unknown|unrecogni[sz]ed|no such) (?:option|arguments:)[^\n]{0,200}")
 _CANNOT_RUN = (126, 127)
 _LONGEST_CAUSE = 4000
 
@@ -91,6 +92,8 @@ class CommandBuilder(Builder):
         has_code = bool(self._codes & {outcome.exit_code, *((128 + number, -number) if number else ())})
         if outcome.exit_code in _CANNOT_RUN and not (found or has_code):
             raise InputError(f"--check could not be run. Check its paths and permissions: {last_line(outcome.log)}")
+        if not (outcome.passed or found) and (refusal := _UNKNOWN_OPTION.search(outcome.log)):
+            raise RefusedFlag(f"--check does not take one of its flags: {refusal[0].strip()}. Remove or respell it.")
         if not (self._patterns or self._codes) or (outcome.passed and not (found or has_code)):
             return outcome
         if (self._patterns and not found) or (self._codes and not has_code):

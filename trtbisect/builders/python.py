@@ -137,6 +137,8 @@ def abilities_of(facts: WorkerMessage) -> Abilities:
 def worker_settings(settings: Settings) -> dict[str, Any]:
     """Those not at their defaults, as plain data; under TensorRT's own name where it takes them as they are."""
     plain = asdict(settings)
+    for shape in plain["shapes"]:
+        del shape["assumed"]
     return {flag.sets or name: plain[name] for name, flag, _ in settings.given()}
 
 

@@ -13,7 +13,7 @@ from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, find_program, last_line
 from trtbisect.builders.worker.facts import dotted_version
-from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.errors import EnvironmentFault, InputError, RefusedFlag
 from trtbisect.settings import FLAGS, Settings, releases
 from trtbisect.settings.releases import release_of, spell_flags
 
@@ -53,6 +53,10 @@ class TrtexecBuilder(Builder):
             return self._toolchain
 
     def accept(self, settings: Settings) -> tuple[Settings, list[str]]:
+        if settings.best and not self.toolchain().gpus and "--bf16" in self._flags:
+            # It describes the GPU before it looks at the model.
+            device = Settings(device=settings.device)
+            self._note_gpu(self._commands.run(self._command(Request(Path(os.devnull), device)), _HELP_TIMEOUT).log)
         toolchain = self.toolchain()
         release = release_of(toolchain.version)
         abilities = Abilities(
@@ -78,10 +82,10 @@ class TrtexecBuilder(Builder):
         if "Static model does not take explicit shapes" in log and request.settings.shapes:
             return self.build(replace(request, settings=replace(request.settings, shapes=())), cancel)
         if refused := _REFUSED_OPTION.search(log):
-            raise InputError(f"{self._program} refuses a flag: {refused[1].strip()}. Remove it, or use --python.")
+            raise RefusedFlag(f"{self._program} refuses a flag: {refused[1].strip()}. Remove it, or use --python.")
         if output.exit_code != 0 and (unloaded := _UNLOADED_PLUGIN.search(log)):
             raise EnvironmentFault(f"{unloaded[0]}. Build the plugin against this TensorRT, and check LD_LIBRARY_PATH.")
-        self._note_gpu(log, request.settings)
+        self._note_gpu(log)
         outcome = output.outcome(stage_reached(log))
         if request.goal != "run" and (outcome.passed or _BUILT in log):
             # trtexec loads the engine even when told to skip inference; that is no part of this goal.
@@ -123,8 +127,8 @@ class TrtexecBuilder(Builder):
             compute_capabilities=_RTX_CAPABILITIES if "--computeCapabilities" in self._flags else (),
         )
 
-    def _note_gpu(self, log: str, settings: Settings) -> None:
-        found = None if settings.device else _DEVICE.search(log, 0, 1 << 16)
+    def _note_gpu(self, log: str) -> None:
+        found = _DEVICE.search(log, 0, 1 << 16)
         with self._lock:
             if found and self._toolchain:
                 gpu = Gpu(found[1].strip(), int(found[2] + found[3]), int(found[4]))

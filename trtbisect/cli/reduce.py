@@ -63,7 +63,7 @@ def reduce(
     atol: Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance. [default: 0.01]")] = None,
     rtol: Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance. [default: 0.01]")] = None,
     load_inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Run on these inputs: Polygraphy's JSON, or an .npz.")
+        Path | None, typer.Option(metavar="FILE", help="Inputs to run and compare on: Polygraphy's JSON, or .npz.")
     ] = None,
     from_log: Annotated[
         Path | None, typer.Option(metavar="LOG", help="Start from a log's command line and blame.")

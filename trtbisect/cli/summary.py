@@ -11,8 +11,17 @@ from trtbisect.cli.rows import Row, print_rows
 from trtbisect.failure.model import passing_verb
 from trtbisect.files import Json
 from trtbisect.report.commands import shell, trtexec_name
+from trtbisect.text import counted
 
 _MOST_NODES = 12
+_AT_FAULT = {
+    "tensorrt": "TensorRT",
+    "unsupported": "Nobody: this release lacks what the model needs",
+    "model": "The model",
+    "flags": "The flags",
+    "machine": "The machine",
+    "unknown": "Unknown",
+}
 
 
 def print_summary(result: Result, check: str | None) -> None:
@@ -27,9 +36,10 @@ def _headline(report: Json) -> str:
     if report["status"] == "environment":
         return "The environment is at fault, not the model."
     if report["status"] == "builds":
-        return "The model builds: nothing to reduce."
+        what = "The command does not fail in the way that you described" if report["failure"] else "The model builds"
+        return f"{what}: nothing to reduce."
     if not repro:
-        return f"Stopped before the model's first build ended ({effort})."
+        return f"Stopped without an answer for the full model ({effort})."
     sizes = f"{report['model']['nodes']:,} nodes to {repro['nodes']:,}"
     if report["status"] == "partial":
         return f"Got from {sizes}, but without a result to rely on ({effort})."
@@ -54,12 +64,15 @@ def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
         yield from _fault_rows(report["failure"], report["repro"])
         yield "Reproduce", _command(report["repro"], tensorrt, folder, check)
         yield from _diagnosis_rows(report, folder)
+        yield from _advice_rows(report)
         for other in report["other_faults"]:
             yield "", ""
             yield from _fault_rows(other["failure"], other["repro"], "Also")
             yield "Reproduce", _command(other["repro"], tensorrt, folder, check)
-        if (folder / "bundle.zip").exists():
-            yield "Report", f"{folder / 'report.html'}; send {folder / 'bundle.zip'}"
+            yield from _advice_rows(other)
+        if report["status"] == "reduced" and (folder / "bundle.zip").exists():
+            is_a_bug = any(fault["at_fault"] == "tensorrt" for fault in (report, *report["other_faults"]))
+            yield "Report", f"{folder / 'report.html'}; {'send' if is_a_bug else 'packed in'} {folder / 'bundle.zip'}"
     if report["machine"]:
         yield "Machine", "\n".join(report["machine"])
     yield from (("Note", note) for note in report["notes"])
@@ -118,7 +131,13 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         command = shell([trtexec_name(report["tensorrt"]["product"]), f"--onnx={model}", *workaround["trtexec_flags"]])
         yield "Workaround", f"{workaround['description']} Your full model {passes} with it:\n{command}"
     if report["matrix"] and not report["workarounds"]:
-        tried = [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]
-        yield "Workaround", "\n".join([f"None found among {len(report['matrix'])} variations of the settings.", *tried])
-    if not report["workarounds"]:
-        yield "Next", report["next_step"]
+        built = sum(row["effect"] != "not applicable" for row in report["matrix"])
+        yield "Workaround", f"None found, in {counted(built, 'build')} of the repro under different settings."
+        if tried := [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]:
+            yield "No help", "\n".join(tried)
+
+
+def _advice_rows(fault: Json) -> Iterator[Row]:
+    if fault["next_step"]:
+        yield "At fault", _AT_FAULT[fault["at_fault"]]
+        yield "Next", fault["next_step"]

@@ -92,7 +92,7 @@ def _build_canaries(builder: Builder, settings: Settings, checkup: Checkup) -> N
     faults: dict[str, str] = {}
     for model, trial in results.items():
         failure, builds = trial.failure, trial.outcome.passed
-        cause = None if builds else failure.cause if failure else "the builder ended without an answer"
+        cause = None if builds else failure.cause if failure else trial.refusal or "the builder gave no answer"
         checkup.canaries.append(Canary(model, builds, round(trial.outcome.seconds, 3), cause))
         if cause:
             fix = "Reinstall TensorRT; if that does not help, test the card with --stress."

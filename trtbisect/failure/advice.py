@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtbisect.failure.kinds import UNREACHABLE
 from trtbisect.failure.model import Failure, Kind
 
 _GET_THE_CAUSE = (
@@ -37,6 +38,7 @@ _BY_KIND: dict[Kind, str] = {
     "unknown": "This message is not one that trtbisect knows. Fix what it says, or build with --verbose for more.",
 }
 _ENVIRONMENT = (
+    (UNREACHABLE, "The command cannot reach the machine that builds. Once it can, the same command resumes."),
     (
         ("libcudnn", "cudnn_"),
         "A cuDNN library is missing or does not fit. Install the cuDNN that this TensorRT needs and put it on "

@@ -6,6 +6,12 @@ from trtbisect.failure.model import Kind, Stage
 
 NO_IMPLEMENTATION = "could not find any implementation for node"
 
+UNREACHABLE = (
+    *("connection refused", "connection timed out", "connection reset", "connection closed by", "lost connection"),
+    *("no route to host", "network is unreachable", "could not resolve host", "permission denied (publickey"),
+)
+"""How a command says that it never got to the machine that builds."""
+
 _POISONS = {
     "illegal memory access": 700,
     "illegal_address": 700,
@@ -61,6 +67,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "no space left on device",
             "could not initialize cudnn",
             "error while loading shared libraries",
+            *UNREACHABLE,
         ),
     ),
     ("host-memory", ("bad_alloc", "bad allocation", "cannot allocate memory", "out of host memory")),
@@ -118,6 +125,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "shape error",
             "shape constraints",
             "same shape",
+            "cannot be negative",
             "shapes differ",
             ">= input rank",
             "out of bounds access",

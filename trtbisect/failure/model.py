@@ -8,6 +8,8 @@ from typing import Literal
 Stage = Literal["setup", "parse", "build", "load", "run", "accuracy", "unknown"]
 STAGES_AFTER_BUILD = ("load", "run", "accuracy")
 MEMORY_KINDS = ("gpu-memory", "host-memory")
+SYMPTOMS_OF_A_SICK_MACHINE = (*MEMORY_KINDS, "cuda-fault", "crash", "timeout", "unknown")
+"""The kinds of failure that a broken machine makes of any model."""
 Kind = Literal[
     "compiler",
     "no-kernel",

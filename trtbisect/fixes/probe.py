@@ -46,7 +46,8 @@ class Prober:
 
     def verify(self, cases: Iterable[Candidate]) -> list[Probed]:
         """For the full model, under the user's own time limit."""
-        return self._build_all(list(cases), self.trials.timeout)
+        with self.trials.for_a_claim():
+            return self._build_all(list(cases), self.trials.timeout)
 
     def _build_all(self, cases: Sequence[Candidate], limit: float | None) -> list[Probed]:
         results = [Probed(Verdict.PASSES)] * len(cases)
@@ -60,6 +61,8 @@ class Prober:
 
     def _explained(self, trial: Trial, limit: float | None) -> Probed:
         verdict = Target(self.failure, self.names).judge(trial)
+        if trial.refusal:
+            return Probed(verdict, "The builder does not take this flag.", is_impossible=True)
         if trial.machine_fault:
             # Without the cause, which can name the model's operators: an anonymous bundle keeps this detail.
             return Probed(verdict, "This machine cannot build that. `trtbisect doctor` says why.", is_impossible=True)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from trtbisect.findings import Threshold
-from trtbisect.fixes.probe import Prober
+from trtbisect.fixes.probe import Probed, Prober
 from trtbisect.fixes.setting_changes import default_workspace_mib
 from trtbisect.graph.resize import Axis, cap, dynamic_axes, shrink, sizes_in_use
 from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.verdict import Verdict
 
 _MOST_WORKSPACE_MIB = 1 << 18
 _SIZE_BOUND_KINDS = ("limit", "workspace", "gpu-memory", "host-memory")
@@ -50,7 +51,13 @@ def smallest_workspace(
     if not at_guess.builds and not prober.verify([sized(whole, _MOST_WORKSPACE_MIB)])[0].builds:
         return None
     found = _from_guess(fails_at, guess, lambda mib: prober.verify([sized(whole, mib)])[0].builds)
-    return Threshold("workspace in MiB", found, found - 1, "model") if found else None
+    if not found or (found - 1 != given and not _has_failed(prober.verify([sized(whole, found - 1)])[0])):
+        return None
+    return Threshold("workspace in MiB", found, found - 1, "model")
+
+
+def _has_failed(result: Probed) -> bool:
+    return result.verdict in (Verdict.FAILS, Verdict.FAILS_DIFFERENTLY)
 
 
 def _from_guess(fails_at: int, guess: int, builds: Callable[[int], bool]) -> int | None:
@@ -67,36 +74,40 @@ def _from_guess(fails_at: int, guess: int, builds: Callable[[int], bool]) -> int
     return None
 
 
-def largest_sizes(prober: Prober, part: Candidate, repro: Candidate) -> Iterator[Threshold]:
-    """The dynamic axes of the failing part, or else the repro's largest static dimension."""
+def largest_sizes(prober: Prober, whole: Candidate, part: Candidate, repro: Candidate) -> Iterator[Threshold]:
+    """Of the full model's dynamic dimensions, or else of the repro's largest static one."""
     found = False
+    symbols = {_symbol(whole, axes): axes for axes in dynamic_axes(whole.graph)}
     for axes in dynamic_axes(part.graph)[:_MOST_AXES]:
-        name, axis = axes[0]
-        label = part.graph.inputs[name].type.tensor_type.shape.dim[axis].dim_param or f"axis {axis} of {name}"
+        (name, axis), label = axes[0], _symbol(part, axes)
         low, high = part.graph.shapes[name].min[axis], part.graph.shapes[name].max[axis]
-        if limit := _largest(prober, f"maximum of {label}", low, high, partial(_capped, part, axes)):
-            found = True
-            yield limit
+        # The failing part is cheap to search, but only the full model can bear the claim out.
+        if label in symbols and (limit := _largest(prober, low, high, partial(_capped, part, axes))):
+            at_limit, beyond = prober.verify(_capped(whole, symbols[label], size) for size in (limit, limit + 1))
+            if at_limit.builds and beyond.verdict is Verdict.FAILS:
+                found = True
+                yield Threshold(f"maximum of {label}", limit, limit + 1, "model")
     if not found and prober.failure.kind in _SIZE_BOUND_KINDS:
         for size in sizes_in_use(repro.graph)[:1]:
-            if limit := _largest(prober, f"the dimension of size {size}", 1, size, partial(_shrunk, repro, size)):
-                yield limit
+            if limit := _largest(prober, 1, size, partial(_shrunk, repro, size)):
+                yield Threshold(f"the dimension of size {size}", limit, limit + 1, "repro")
 
 
-def _largest(
-    prober: Prober, quantity: str, low: int, high: int, at: Callable[[int], Candidate | None]
-) -> Threshold | None:
+def _symbol(case: Candidate, axes: list[Axis]) -> str:
+    name, axis = axes[0]
+    return str(case.graph.inputs[name].type.tensor_type.shape.dim[axis].dim_param) or f"axis {axis} of {name}"
+
+
+def _largest(prober: Prober, low: int, high: int, at: Callable[[int], Candidate | None]) -> int | None:
+    """A size that builds while the next one fails in the same way as `high`."""
+
     def fails(size: int) -> bool:
         return not prober.probe_one(at(size)).builds
 
-    if low >= high:
+    if low >= high or (fails(high - 1) and fails(low)):
         return None
-    if not fails(high - 1):
-        return Threshold(quantity, high - 1, high, "repro")
-    if fails(low):
-        return None
-    builds_at, fails_at = _boundary(low, high - 1, fails)
-    return Threshold(quantity, builds_at, fails_at, "repro") if at(fails_at) else None
+    builds_at = _boundary(low, high - 1, fails)[0] if fails(high - 1) else high - 1
+    return builds_at if prober.probe_one(at(builds_at + 1)).verdict is Verdict.FAILS else None
 
 
 def _boundary(low: int, high: int, is_high: Callable[[int], bool]) -> tuple[int, int]:

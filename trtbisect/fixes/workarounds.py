@@ -9,8 +9,10 @@ from itertools import islice
 
 from onnx import TensorProto
 
+from trtbisect.bisect.made_up import INVALID_MODEL_KINDS
 from trtbisect.findings import Diagnosis, Findings, Workaround
 from trtbisect.fixes import families
+from trtbisect.fixes.default_shapes import with_larger_shapes
 from trtbisect.fixes.equivalence import Agreement, Equivalence
 from trtbisect.fixes.failing_part import FailingPart, find_failing_part
 from trtbisect.fixes.fix import Fix
@@ -30,6 +32,7 @@ from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import Verdict
 
 _FULL_BUILDS_PER_FAMILY = 2
+_MOST_SHAPES = 6
 _MOST_NAMES = 6
 
 
@@ -54,6 +57,8 @@ def diagnose(
         failing = find_failing_part(prober, source, built.graph, repro.graph)
         part = prober.trials.lowered(failing.part)
         prover = _Prover(diagnosis, prober, folder, failing, given)
+        if prober.failure.kind in INVALID_MODEL_KINDS and prover.give_shapes():
+            return
         if fix := families.for_overflow(prober, failing):
             prover.first_of([fix])
         else:
@@ -70,7 +75,7 @@ def diagnose(
         by_precision.sort(key=lambda change: change.value != "tf32")
         prover.first_of(families.from_change(change, toolchain) for change in by_precision if change.value != "int8")
     with meter.during("thresholds"):
-        diagnosis.thresholds += largest_sizes(prober, part, repro)
+        diagnosis.thresholds += largest_sizes(prober, built, part, repro)
 
 
 class _Prover:
@@ -82,16 +87,27 @@ class _Prover:
         self._saved: dict[bytes, str] = {}
         self._seen = {self._lowered(failing.part).digest}
 
+    def give_shapes(self) -> bool:
+        for case in islice(with_larger_shapes(self._failing.whole), _MOST_SHAPES):
+            if self._prober.verify([case])[0].builds:
+                description = "Give shapes in place of the default of 1. These are an example; use your real ones."
+                self._diagnosis.cured_by_limits = self._prove(description, self._lowered(case), False)
+                return True
+        return False
+
     def raise_workspace(self, whole: Candidate, part: Candidate) -> None:
         parts = (part, self._lowered(self._failing.widened()))
         threshold = smallest_workspace(self._prober, whole, parts, self._prober.failure.requested_bytes)
         if threshold:
             self._diagnosis.thresholds.append(threshold)
             settings = whole.settings.with_pool("workspace", threshold.builds_at)
-            self._prove(f"Raise the workspace to {threshold.builds_at} MiB.", whole.with_settings(settings), False)
+            description = f"Raise the workspace to {threshold.builds_at} MiB."
         else:
             settings = with_ample_workspace(whole.settings, self._prober.trials.toolchain)
-            self._prove("Lift the workspace limit.", whole.with_settings(settings), False)
+            description = "Lift the workspace limit."
+        is_cured = self._prove(description, whole.with_settings(settings), False)
+        # A crash is a bug, whatever cures it.
+        self._diagnosis.cured_by_limits = is_cured and self._prober.failure.kind not in ("crash", "cuda-fault")
 
     def first_of(self, family: Iterable[Fix]) -> None:
         """Tries on the full model, in order, the fixes that cure the failing part, until one builds."""

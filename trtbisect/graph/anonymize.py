@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -83,6 +84,20 @@ def messages_in(message: Message) -> Iterator[Message]:
                 yield from messages_in(inner)
 
 
+@cache
+def _public_attributes(domain: str, operator: str) -> frozenset[str] | None:
+    """None for an operator that neither ONNX nor onnxruntime has published, whatever domain it claims."""
+    domain = domain.removesuffix("ai.onnx")
+    if onnx.defs.has(operator, domain):
+        return frozenset(onnx.defs.get_schema(operator, domain).attributes)
+    if domain != "com.microsoft":
+        return None
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    schemas = (schema for schema in get_all_operator_schema() if (schema.domain, schema.name) == (domain, operator))
+    return next((frozenset(schema.attributes) for schema in schemas), None)
+
+
 class _Editor:
     def __init__(self, graph: Graph, taken: Container[str], keep: Container[Part]) -> None:
         self._graph, self._taken, self._keep = graph, taken, keep
@@ -147,7 +162,7 @@ class _Editor:
     def _edit_operator(self, owner: NodeProto | FunctionProto, field: str) -> bool:
         """Whether the operator got a neutral name."""
         operator, domain = getattr(owner, field), owner.domain
-        is_public = onnx.defs.has(operator, "" if domain == "ai.onnx" else domain) or domain == "com.microsoft"
+        is_public = _public_attributes(domain, operator) is not None
         hides = ((domain, operator) in self._functions or not is_public) and self._hides(Part("operator", operator))
         if hides:
             setattr(owner, field, self._name("operator", operator, "Custom"))
@@ -160,8 +175,8 @@ class _Editor:
     def _edit_attributes(self, node: NodeProto) -> None:
         key = node_key(node)
         schema = self._graph.schema(node) if is_op(node, node.op_type) else None
-        if schema:
-            unknown = {attribute.name for attribute in node.attribute} - schema.attributes.keys()
+        if (known := _public_attributes(node.domain, node.op_type)) is not None:
+            unknown = {attribute.name for attribute in node.attribute} - set(schema.attributes if schema else known)
             dropped = [name for name in sorted(unknown) if self._hides(Part("attribute", key, name))]
             remove_where(node.attribute, lambda attribute: attribute.name in dropped)
         for attribute in node.attribute:

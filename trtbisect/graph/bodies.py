@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ from trtbisect.graph.cut import cut, describe, rechecked, supply
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import (
     all_graphs,
+    all_nodes,
     bodies,
     copied,
     defined_names,
@@ -33,6 +35,13 @@ def inline_functions(graph: Graph) -> Graph | None:
         model = onnx.inliner.inline_local_functions(graph.model)
     except (RuntimeError, ValueError, onnx.checker.ValidationError):  # Opsets that do not agree, or recursion.
         return None
+    # The inliner numbers every name; the first call's nodes can go by the ones that the model gives them.
+    own = {node.name for function in graph.model.functions for node in all_nodes(function.node)}
+    taken = set(graph.names)
+    for node in all_nodes(model.graph.node):
+        if (name := re.sub(r"(__\d+)+$", "", node.name)) in own and name not in taken:
+            node.name = name
+            taken.add(name)
     return graph.derive(model)
 
 

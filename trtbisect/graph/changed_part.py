@@ -83,6 +83,6 @@ def _part(graph: Graph, nodes: set[int], fed: Collection[str], results: list[str
         for dim, size in zip(value.type.tensor_type.shape.dim, proven, strict=False):
             if isinstance(size, str) and not dim.dim_param:
                 dim.ClearField("dim_value")
-                ranges.insert(0, ShapeRange(value.name, *sizes))
+                ranges.insert(0, ShapeRange(value.name, sizes[0], sizes[1], sizes[2]))
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, results))
     return graph.with_shapes(model, filter(None, ranges))

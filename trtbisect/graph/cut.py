@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, helper, numpy_helper
@@ -120,7 +121,8 @@ def supply(graph: Graph, name: str, target: GraphProto, freeze: bool) -> ShapeRa
         return None
     target.input.append(helper.make_tensor_value_info(name, fact.elem_type, _symbolic_dims(graph, name, fact)))
     if None in fact.dims:
-        return _range(name, [point.dims for point in fact.points])
+        shape, run = _range(name, [point.dims for point in fact.points]), graph.as_run.facts[name].points[OPT].dims
+        return shape if run == shape.opt else replace(shape, run=run)
     if fact.has_value and fact.elem_type in INTEGERS and len(fact.dims) <= 1 and name in graph.shape_tensors:
         return _range(name, [tuple(fact.array(point).reshape(-1).tolist()) for point in (MIN, OPT, MAX)])
     return None

@@ -36,6 +36,7 @@ class Fact(NamedTuple):
     points: tuple[Point, ...]
     guessed: bool = False
     """The type or a size could not be worked out. A wrong guess can make a cut invalid."""
+    type_guessed: bool = False
 
     @property
     def dims(self) -> tuple[int | None, ...]:
@@ -74,7 +75,7 @@ def static_fact(elem_type: int, dims: Dims, value: bytes | None = None) -> Fact:
     return Fact(elem_type, (Point(dims, value),) * 4)
 
 
-UNKNOWN = static_fact(TensorProto.FLOAT, (1,))._replace(guessed=True)
+UNKNOWN = static_fact(TensorProto.FLOAT, (1,))._replace(guessed=True, type_guessed=True)
 
 
 class Facts(dict[str, Fact]):
@@ -107,4 +108,6 @@ def input_fact(value: ValueInfoProto, shape: ShapeRange | None) -> Fact:
     dtype, static = helper.tensor_dtype_to_np_dtype(elem_type), tuple(dim or 0 for dim in dims)
     probe = shape.max if shape.min != shape.max else tuple(2 * number for number in shape.max)
     bounds = (shape.min, shape.opt, shape.max, probe)
-    return Fact(elem_type, tuple(Point(static, np.array(numbers, dtype).tobytes()) for numbers in bounds))
+    limits = np.iinfo(dtype)  # The end of a Slice is often the largest integer, and twice that does not fit.
+    held = ([min(max(number, limits.min), limits.max) for number in numbers] for numbers in bounds)
+    return Fact(elem_type, tuple(Point(static, np.array(numbers, dtype).tobytes()) for numbers in held))

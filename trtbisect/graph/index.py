@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import onnx
 from onnx import ModelProto, NodeProto
 
+from trtbisect.graph.checker import checker_error
 from trtbisect.graph.facts import Facts
 from trtbisect.graph.inference import Inference, Memo
 from trtbisect.graph.proof import Proof
@@ -111,9 +113,26 @@ class Graph:
         """How many nodes ONNX finds wrong. An edit must not add to them."""
         return self._inference.faults
 
+    @property
+    def faulty_points(self) -> set[int]:
+        """The points of the profile at which ONNX finds a node wrong."""
+        return self._inference.faulty_points
+
+    @cached_property
+    def checker_error(self) -> str | None:
+        return checker_error(self.model)
+
     @cached_property
     def declared(self) -> dict[str, onnx.ValueInfoProto]:
         return {value.name: value for value in self.model.graph.value_info}
+
+    @cached_property
+    def as_run(self) -> Graph:
+        """With the shapes that an engine is run at as its optimum."""
+        if not any(shape.run for shape in self.shapes.values()):
+            return self
+        shapes = (replace(shape, opt=shape.run or shape.opt, run=None) for shape in self.shapes.values())
+        return self.with_shapes(self.model, shapes)
 
     @cached_property
     def proof(self) -> Proof:

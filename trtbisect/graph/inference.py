@@ -61,10 +61,17 @@ class Inference:
 
     def __init__(self, model: ModelProto, shapes: Mapping[str, ShapeRange], memo: Memo) -> None:
         self._model, self._memo = model, memo
-        self._whole: dict[object, tuple[list[list[_Inferred]], bool]] = {}
+        self._whole: dict[object, tuple[list[list[_Inferred]], set[int]]] = {}
         self.facts = Facts((value.name, input_fact(value, shapes.get(value.name))) for value in model.graph.input)
         self.faults = 0
         """How many nodes ONNX finds wrong."""
+        self.faulty_points: set[int] = set()
+        self._symbols = {
+            dim.dim_param: sizes
+            for value in model.graph.input
+            for dim, sizes in zip(value.type.tensor_type.shape.dim, self.facts[value.name].sizes, strict=False)
+            if any(map(str.isalpha, dim.dim_param))
+        }
         self._walk(model.graph)
 
     def _walk(self, graph: GraphProto) -> None:
@@ -122,16 +129,17 @@ class Inference:
             self._whole[key] = self._at_each_point(node, signature, inputs)
         per_output, faulty = self._whole[key]
         guessed = any(fact.guessed for fact in inputs if fact)
-        self.faults += faulty and not guessed
-        like = next(filter(None, inputs), UNKNOWN)
+        if faulty and not guessed:
+            self.faults += 1
+            self.faulty_points |= faulty
         return [
-            _settle(results, declared.get(name), like, guessed)
+            _settle(results, declared.get(name), inputs, self._symbols)
             for name, results in zip(node.output, per_output, strict=True)
         ]
 
     def _at_each_point(
         self, node: NodeProto, signature: object, inputs: list[Fact | None]
-    ) -> tuple[list[list[_Inferred]], bool]:
+    ) -> tuple[list[list[_Inferred]], set[int]]:
         found = []
         for point in range(4):
             at_point = tuple((fact.elem_type, fact.points[point]) if fact else None for fact in inputs)
@@ -140,7 +148,7 @@ class Inference:
             found.append(self._memo[signature, at_point])
         fallback = found[MAX] or next(filter(None, found), [_Inferred(None)] * len(node.output))
         per_output = [list(results) for results in zip(*(results or fallback for results in found), strict=True)]
-        return per_output, None in found[:PROBE]
+        return per_output, {point for point in range(PROBE) if found[point] is None}
 
     def _infer(self, original: NodeProto, inputs: _Inputs) -> list[_Inferred] | None:
         """None when the node is wrong for these inputs."""
@@ -168,7 +176,8 @@ class Inference:
         results = [
             next((_read(value) for value in inferred if value.name == name), _Inferred(None)) for name in node.output
         ]
-        if not _is_possible(node, inputs, results):
+        sizes = (dim.dim_value for value in inferred for dim in value.type.tensor_type.shape.dim)
+        if min(sizes, default=0) < 0 or not _is_possible(node, inputs, results):
             return None
         if is_op(node, "Shape", "Size") and inputs and inputs[0]:
             dims = inputs[0][1].dims
@@ -233,12 +242,20 @@ def _with_sizes(fact: Fact, sizes: Sequence[tuple[int, ...]]) -> Fact:
     return fact._replace(points=tuple(Point(tuple(axis[point] for axis in sizes)) for point in range(4)))
 
 
-def _settle(results: list[_Inferred], declared: ValueInfoProto | None, like: Fact, guessed: bool) -> Fact:
-    """One output's fact. Gaps are filled from its declared type, then from the node's first input, `like`."""
+def _settle(
+    results: list[_Inferred],
+    declared: ValueInfoProto | None,
+    inputs: list[Fact | None],
+    symbols: Mapping[str, tuple[int, ...]],
+) -> Fact:
+    """One output's fact. Gaps are filled from its declared type, then from the node's first input."""
+    given = list(filter(None, inputs))
+    like, guessed = next(iter(given), UNKNOWN), any(fact.guessed for fact in given)
+    doubtful_types = {fact.elem_type for fact in given if fact.type_guessed}
     ranks = {len(result.dims or ()) for result in results}
     if all(map(_is_complete, results)) and len(ranks) == 1:
         points = tuple(Point(result.dims, result.value, result.container) for result in results)  # type: ignore[arg-type]
-        return Fact(results[0].elem_type or 0, points, guessed)
+        return Fact(results[0].elem_type or 0, points, guessed, results[0].elem_type in doubtful_types)
     stated, reference = _read(declared) if declared else _Inferred(None), results[MAX]
     if declared and stated.container and reference.elem_type is None:
         return input_fact(declared, None)
@@ -253,7 +270,14 @@ def _settle(results: list[_Inferred], declared: ValueInfoProto | None, like: Fac
             sizes.append(tuple(number or 0 for number in found))
         elif size is not None:
             sizes.append((size,) * 4)
+        elif declared and stated_dims is stated.dims and (named := symbols.get(_symbol(declared, axis))):
+            sizes.append(named)
         else:
             follows_input = reference.dims is None and axis < len(like.dims) and like.dims[axis] is None
             sizes.append(like.sizes[axis] if follows_input else GUESSED_SIZES)
-    return _with_sizes(Fact(elem_type, (), guessed=True), sizes)
+    type_guessed = not stated.elem_type and (not reference.elem_type or elem_type in doubtful_types)
+    return _with_sizes(Fact(elem_type, (), True, type_guessed), sizes)
+
+
+def _symbol(declared: ValueInfoProto, axis: int) -> str:
+    return str(declared.type.tensor_type.shape.dim[axis].dim_param)

@@ -162,6 +162,10 @@ class _Retyping:
         allowed = {c.type_param_str for c in schema.type_constraints if _TYPE_NAMES[self._new] in c.allowed_type_strs}
         typed = [(_parameter(schema.inputs, slot), name) for slot, name in enumerate(node.input) if name]
         changed = {parameter for parameter, name in typed if self._type(name) in self._old} & allowed
+        # Operands that should agree and do not, or whose type is only a guess, are left as they are.
+        operands = (self._graph.facts[name] for parameter, name in typed if parameter in changed)
+        if any(fact.type_guessed or fact.elem_type not in self._old for fact in operands):
+            return set()
         if changed and is_op(node, "DequantizeLinear"):
             changed.add(schema.outputs[0].type_str)  # Its output follows its scale.
         outputs = (

@@ -29,13 +29,14 @@ def complete_shapes(graph: GraphProto, given: Sequence[ShapeRange]) -> tuple[tup
         dims, shape = declared_dims(value), wanted.get(name)
         if shape is None and None in dims:
             ones = tuple(1 if dim is None else dim for dim in dims)
-            shapes.append(ShapeRange(name, ones, ones, ones))
+            shapes.append(ShapeRange(name, ones, ones, ones, assumed=True))
             notes.append(f"No shape was given for the dynamic input {name!r}: using {_spell(ones)}, as trtexec does.")
         elif shape is None:
             continue
         elif shape.min == shape.opt == shape.max == dims:
             notes.append(f"The input {name!r} is static, so its shape flags have no effect.")
         elif _gives_values(value, shape) or _fits(dims, shape):
+            _check_run_shape(shape)
             shapes.append(shape)
         else:
             given_dims = " to ".join(dict.fromkeys((_spell(shape.min), _spell(shape.max))))
@@ -44,6 +45,12 @@ def complete_shapes(graph: GraphProto, given: Sequence[ShapeRange]) -> tuple[tup
                 "only its ? dimensions can vary"
             )
     return tuple(shapes), notes
+
+
+def _check_run_shape(shape: ShapeRange) -> None:
+    sizes = zip(shape.min, shape.run or (), shape.max, strict=False)
+    if shape.run and (len(shape.run) != len(shape.opt) or not all(low <= size <= high for low, size, high in sizes)):
+        raise InputError(f"--shapes runs {shape.name!r} at {_spell(shape.run)}, outside its range; widen the range")
 
 
 def _match_names(given: Sequence[ShapeRange], names: list[str]) -> dict[str, ShapeRange]:

@@ -32,12 +32,12 @@ def dynamic_axes(graph: Graph) -> list[list[Axis]]:
     return list(groups.values())
 
 
-def pin(graph: Graph, axes: Collection[Axis], bound: str = "opt") -> Graph | None:
-    """Makes dynamic axes static at one bound of their range."""
+def pin(graph: Graph, axes: Collection[Axis], bound: str = "run") -> Graph | None:
+    """Makes dynamic axes static at one bound of their range, or where an engine is run."""
     model, shapes = copied(graph.model), dict(graph.shapes)
     inputs = {value.name: value for value in model.graph.input}
     for name, axis in axes:
-        size = getattr(shapes[name], bound)[axis]
+        size = (getattr(shapes[name], bound) or shapes[name].opt)[axis]
         inputs[name].type.tensor_type.shape.dim[axis].dim_value = size
         shapes[name] = _mapped(shapes[name], {axis: size}, exactly=True)
     static = {name for name, _ in axes if None not in declared_dims(inputs[name])}
@@ -121,4 +121,6 @@ def _mapped(shape: ShapeRange, sizes: dict[int, int], exactly: bool = False) -> 
         wanted = [sizes.get(axis, size) for axis, size in enumerate(dims)]
         return tuple(wanted if exactly else map(min, wanted, dims))
 
-    return replace(shape, min=apply(shape.min), opt=apply(shape.opt), max=apply(shape.max))
+    return replace(
+        shape, min=apply(shape.min), opt=apply(shape.opt), max=apply(shape.max), run=shape.run and apply(shape.run)
+    )

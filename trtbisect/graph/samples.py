@@ -14,7 +14,7 @@ def sample_inputs(graph: Graph, seed: int = 0, at: int = OPT) -> dict[str, Array
     """Floats between 0 and 1 and random booleans. Integers are often indices, so they are 0, or 1 in a shape."""
     random, inputs = np.random.default_rng(seed), {}
     for name in graph.inputs:
-        fact = graph.facts[name]
+        fact = graph.as_run.facts[name]
         if fact.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
             continue
         dims, dtype = fact.points[at].dims, helper.tensor_dtype_to_np_dtype(fact.elem_type)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain, islice
@@ -24,7 +23,6 @@ def build_whole(
     isolation: Isolation,
     model: Candidate,
     started: Future[Outcome] | None = None,
-    when_idle: Callable[[], None] | None = None,
 ) -> Trial:
     """Builds the model, and meanwhile searches it with the other jobs. `started` is its build, if one is running."""
     trials = isolation.trials
@@ -33,11 +31,14 @@ def build_whole(
     scouted = None
     if trials.jobs > 1 and not baseline.future.done():
         scouted = isolation.scout(model, baseline)
-        if when_idle and not baseline.future.done():
-            when_idle()
+        if not baseline.future.done():
+            isolation.machine.use_idle_time()
     trial = trials.result(baseline)
     if scouted and not Target(scouted, model.graph.names).met_by(trial):
         trials.abandon(but="canary")
+    if trial.outcome.passed:
+        with trials.for_a_claim():
+            trial = trials.build(model, verbose=verbose)
     for repeat in range(1, isolation.repeats):
         if not ANY_FAILURE.met_by(trial):
             trial = trials.build(model, attempt=f"repeat {repeat}", verbose=verbose)

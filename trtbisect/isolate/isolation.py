@@ -12,6 +12,7 @@ from trtbisect.bisect.reduction import Reduction, Strictness, Superseded
 from trtbisect.builders.base import Ending
 from trtbisect.failure.model import Failure
 from trtbisect.graph.weights import external_bytes
+from trtbisect.isolate.machine_check import MachineCheck
 from trtbisect.isolate.repro import Repro, passes_to_trust_at
 from trtbisect.isolate.search import locate, minimize
 from trtbisect.trials.candidate import Candidate
@@ -28,6 +29,7 @@ class Isolation:
     """What every search in one run shares."""
 
     trials: Trials
+    machine: MachineCheck
     repeats: int = 1
 
     def scout(self, start: Candidate, baseline: Pending) -> Failure | None:
@@ -46,10 +48,13 @@ class Isolation:
         with suppress(Superseded):
             locate(reduction)
             if reduction.failure:
-                minimize(reduction)
+                minimize(reduction, self.machine)
                 if not external_bytes(reduction.graph.model, reduction.graph.store.folder):
                     with self.trials.meter.during("confirm"):
+                        before, after = self._moments(reduction, 0)
+                        reduction.wait_for_any([self.machine.start_control(reduction.failure, before).future])
                         reduction.wait_for_any([self._confirmation(reduction, 0, None).future])
+                        reduction.wait_for_any([self.machine.start_control(reduction.failure, after).future])
                 with self.trials.meter.during("repeats"):
                     for number in range(_sample_size(reduction)):
                         reduction.wait_for_any([self._repetition(reduction, number).future])
@@ -87,7 +92,7 @@ class Isolation:
 
     def _reduce(self, reduction: Reduction) -> Repro:
         locate(reduction)
-        minimal = minimize(reduction)
+        minimal = minimize(reduction, self.machine)
         failed, attempts = self._sample(reduction, _sample_size(reduction))
         if failed < attempts:
             # Flaky, so the passes so far proved nothing.
@@ -97,7 +102,7 @@ class Isolation:
                 for repeats in (math.ceil(1 / rate), passes_to_trust_at(rate)):
                     reduction.strictness = replace(reduction.strictness, repeats=max(self.repeats, repeats))
                     locate(reduction)
-                    minimal = minimize(reduction)
+                    minimal = minimize(reduction, self.machine)
                 failed, attempts = self._sample(reduction, _RATE_SAMPLES)
         return replace(
             _best_of(reduction), minimal=minimal and failed >= min(attempts, 1), failed=failed, attempts=attempts
@@ -106,18 +111,26 @@ class Isolation:
     def _sample(self, reduction: Reduction, attempts: int) -> tuple[int, int]:
         with self.trials.meter.during("repeats"):
             trials = self.trials.gather(self._repetition(reduction, number) for number in range(attempts))
-        return sum(reduction.target.judge(trial) is Verdict.FAILS for trial in trials), attempts
+        verdicts = [verdict for verdict in map(reduction.target.judge, trials) if verdict is not Verdict.NONE]
+        return verdicts.count(Verdict.FAILS), len(verdicts)
 
     def _confirm(self, reduction: Reduction, repro: Repro, save: Callable[[Candidate], Path | None]) -> Repro:
         """One matching failure is proof, so a flaky case gets as many tries as its last sweep did."""
         path = save(repro.case)
         with self.trials.meter.during("confirm"):
             for number in range(reduction.strictness.repeats):
+                # A builder that crashes on everything for a while confirms any crash, but not between two passes.
+                before, after = self._moments(reduction, number)
+                self.machine.require_control(repro.failure, before)
                 trial = self.trials.result(self._confirmation(reduction, number, path))
+                self.machine.require_control(repro.failure, after)
                 repro = replace(repro, log=trial.outcome.log, attempts=repro.attempts + 1)
                 if failure := reduction.target.met_by(trial):
                     return replace(repro, failure=failure, confirmed=True, failed=repro.failed + 1)
         return replace(repro, minimal=False)
+
+    def _moments(self, reduction: Reduction, number: int) -> list[str]:
+        return [f"{side} confirm {number} {reduction.best.digest}" for side in ("before", "after")]
 
     def _confirmation(self, reduction: Reduction, number: int, path: Path | None) -> Pending:
         attempt = f"confirm {number}"

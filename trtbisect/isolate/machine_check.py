@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from trtbisect.builders.base import Goal
 from trtbisect.failure.model import Failure
-from trtbisect.trials.canaries import CANARY_SECONDS, canaries, require_passes
+from trtbisect.trials.canaries import CANARY_SECONDS, CHEAPEST, canaries, require_passes
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.scheduler import Pending, Trials
+from trtbisect.trials.verdict import Trial
 
 _JOBS_TO_SPARE = 4
 
@@ -40,8 +41,24 @@ class MachineCheck:
             # They build beside the search, once it has the workers that it needs, and are awaited last.
             list(self._start(self._goal_for(failure)))
 
-    def require_healthy(self, failure: Failure) -> None:
-        self._require_canaries(self._goal_for(failure), "canary")
+    def require_healthy(self, failure: Failure | None = None) -> None:
+        self._require_canaries(self._goal_for(failure) if failure else self._trials.goal, "canary")
+
+    def start_control(self, failure: Failure, moment: str) -> Pending:
+        """The cheapest canary, built anew for each `moment`."""
+        case = self._canaries[CHEAPEST]
+        return self._trials.submit(case, CANARY_SECONDS, moment, goal=self._goal_for(failure), engine_check=None)
+
+    def require_control(self, failure: Failure, moment: str) -> Trial:
+        with self._trials.meter.during("canaries"):
+            trial = self._trials.result(self.start_control(failure, moment))
+        require_passes({CHEAPEST: trial})
+        return trial
+
+    def vouches_for(self, trial: Trial, moment: str) -> bool:
+        """Whether an unexplained end is the command's way to say "not this failure", rather than "cannot build"."""
+        assert trial.failure
+        return not trial.outcome.log.strip() or self.require_control(trial.failure, moment).outcome.passed
 
     def _require_canaries(self, goal: Goal, attempt: str) -> None:
         with self._trials.meter.during("canaries"):

@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from trtbisect.bisect.reduction import INVALID_MODEL_KINDS
+import onnx
+
+from trtbisect.bisect.made_up import INVALID_MODEL_KINDS
+from trtbisect.failure.model import Failure
+from trtbisect.graph.blame import blame_in
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
@@ -17,6 +21,7 @@ from trtbisect.isolate.repro import Repro
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import ANY_FAILURE, Target
 
+_NOT_KNOWN = "--all stopped: the types and shapes after the last fault are not known, so there may be further faults."
 _MOST_ROUNDS = 32
 """Counting those that only find another instance of a known fault."""
 
@@ -39,7 +44,10 @@ def other_faults(
         if not (failure := ANY_FAILURE.met_by(trial)):
             return
         if failure.kind in INVALID_MODEL_KINDS and rest.graph.faults > model.graph.faults:
-            note("--all stopped: the shapes after the last fault are not known, so there may be further faults.")
+            note(_NOT_KNOWN)
+            return
+        if _may_come_from_a_guessed_type(failure, rest.graph, model.graph):
+            note(_NOT_KNOWN)
             return
         seen_again = any(Target(earlier, model.graph.names).matches(failure) for earlier in known)
         if seen_again:
@@ -49,6 +57,15 @@ def other_faults(
             repro = isolation.isolate(rest, trial, save=partial(save, fault=len(known)))
             yield len(known), repro
     note(f"--all stopped after {_MOST_ROUNDS} rounds; the model may have further faults.")
+
+
+def _may_come_from_a_guessed_type(failure: Failure, rest: Graph, whole: Graph) -> bool:
+    """An operator that TensorRT lacks is missing for any type. Elsewhere, the blame must lie clear of every guess."""
+    guessed = {name for name in rest.inputs if whole.facts[name].type_guessed}
+    if not guessed or (failure.operator and not onnx.defs.has(failure.operator)):
+        return False
+    blamed = blame_in(rest, failure).named
+    return not blamed or any(whole.facts[name].type_guessed for index in blamed for name in rest.reads[index])
 
 
 def culprits(graph: Graph, repro: Graph) -> list[int]:

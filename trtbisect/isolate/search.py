@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from trtbisect.bisect.reduction import Reduction
+from trtbisect.isolate.machine_check import MachineCheck
+from trtbisect.isolate.minimality import last_sweep
 from trtbisect.strategies import blame, bypass, control_flow, cuts, operands, settings, shapes, windows
 
 Strategy = tuple[str, Callable[[Reduction], None]]
@@ -32,14 +34,13 @@ _POLISH: list[Strategy] = [
     ("settings", settings.reset_settings),
     ("shapes", shapes.shrink_sizes),
 ]
-_LAST_SWEEP: Strategy = ("last sweep", cuts.delete_single_nodes)
 
 
 def locate(reduction: Reduction) -> None:
     _apply(reduction, _LOCATE)
 
 
-def minimize(reduction: Reduction) -> bool:
+def minimize(reduction: Reduction, machine: MachineCheck) -> bool:
     """Returns whether the last round, which changed nothing, had a verdict on the deletion of every node."""
     while True:
         start = reduction.best
@@ -48,10 +49,9 @@ def minimize(reduction: Reduction) -> bool:
             locate(reduction)
             continue
         _apply(reduction, _POLISH)
-        unknowns = reduction.unknowns
-        _apply(reduction, [_LAST_SWEEP])
+        is_proven = last_sweep(reduction, machine)
         if reduction.best is start:
-            return reduction.unknowns == unknowns
+            return is_proven
 
 
 def _apply(reduction: Reduction, strategies: list[Strategy]) -> None:

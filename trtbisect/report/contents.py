@@ -39,6 +39,12 @@ _BY_STAGE = {
 }
 _LEAD = re.compile(r"^.{0,200}(?:Error Code:? \d+: [A-Za-z ]+\(|\.(?:cpp|h|cu|cc):\d+: (?:CHECK\(false\) failed\. )?)")
 _PAGES = ("issue.md", "report.html")
+_CAVEATS = {
+    "unsupported": "This is something that this release lacks, and not a bug in it.",
+    "model": "The model is not valid ONNX, or not at all of its shapes, so this is no bug in TensorRT.",
+    "flags": "The build flags are at fault, so this is no bug in TensorRT.",
+    "unknown": "Whether TensorRT is at fault is not known.",
+}
 _LONGEST_LINE = 700
 _MOST_LISTED_NODES = 20
 
@@ -139,6 +145,8 @@ class Contents:
         ]
         self.withheld_cures = len((findings.diagnosis or diagnosis).workarounds) - len(diagnosis.workarounds)
         self.tried = [clipped(scrub(f"{one.description} {one.outcome}"), _LONGEST_LINE) for one in diagnosis.tried]
+        attribution = next(iter(findings.attributions), None)
+        self.caveat = _CAVEATS.get(attribution.at_fault if attribution else "")
         self.builds, self.seconds = meter.builds, meter.seconds
         self.chart = figures.chart(meter.history or [(0, self.original_nodes)])
         self.checker = self.onnxruntime = Answer(None)

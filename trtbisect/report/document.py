@@ -32,12 +32,14 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "status": findings.status,
         "model": {"path": str(findings.model), "nodes": findings.original and findings.original.graph.node_count},
         "flags": findings.settings.flags(),
+        "job": findings.job,
         "tensorrt": toolchain and {**asdict(toolchain), "target": toolchain.target(findings.settings)},
         "environment_fault": findings.environment_fault,
         "machine": findings.machine,
         "precision": findings.precision and asdict(findings.precision),
         "failure": failure and failure.to_json(),
-        "next_step": failure and next_step(failure),
+        **_attribution(findings, 1),
+        "next_step": _attribution(findings, 1)["next_step"] or (failure and next_step(failure)),
         "repro": repro and _repro(repro, "repro.onnx", anonymous.get(1), version),
         "anonymous": bool(anonymous),
         "nearest": findings.nearest and {"model": "nearest/repro.onnx", "difference": findings.nearest},
@@ -52,6 +54,7 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "other_faults": [
             {
                 "failure": other.failure.to_json(),
+                **_attribution(findings, number),
                 "repro": _repro(other, f"{fault_folder(number)}/repro.onnx", anonymous.get(number), version),
             }
             for number, other in enumerate(findings.other_faults, 2)
@@ -59,6 +62,13 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         "notes": findings.notes,
         "stats": _stats(meter),
     }
+
+
+def _attribution(findings: Findings, fault: int) -> Json:
+    if fault <= len(findings.attributions):
+        return asdict(findings.attributions[fault - 1])
+    at_fault = "machine" if findings.environment_fault else "unknown" if findings.repro else None
+    return {"at_fault": at_fault, "next_step": None}
 
 
 def _repro(repro: Repro, model: str, anonymous_settings: Settings | None, version: str | None) -> Json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import shutil
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -43,14 +44,19 @@ class Folder:
     def name_map(self) -> Path:
         return self.private / "names.json"
 
-    def clear_bundle(self) -> None:
-        for name in _BUNDLE_FILES:
-            (self.root / name).unlink(missing_ok=True)
+    def set_results_aside(self) -> None:
+        """Makes room for a new run. A finished one is moved to private/earlier/, in place of the one before it."""
+        if (self.root / "bundle.zip").exists():
+            shutil.rmtree(earlier := self.private / "earlier", ignore_errors=True)
+            for name in ("report.json", "private/names.json", *_BUNDLE_FILES, *_REPRO_FILES, *_RESULT_FOLDERS):
+                if (self.root / name).exists():
+                    (earlier / name).parent.mkdir(parents=True, exist_ok=True)
+                    (self.root / name).rename(earlier / name)
+        self.clear_results()
 
     def clear_results(self) -> None:
-        self.clear_bundle()
         self.name_map.unlink(missing_ok=True)
-        for name in _REPRO_FILES:
+        for name in (*_BUNDLE_FILES, *_REPRO_FILES):
             (self.root / name).unlink(missing_ok=True)
         for name in _RESULT_FOLDERS:
             shutil.rmtree(self.root / name, ignore_errors=True)
@@ -88,3 +94,10 @@ def claimed(root: Path, model: Path) -> Iterator[Folder]:
                 with suppress(OSError):
                     for path in made:
                         path.rmdir()
+
+
+def record_bug(folder: Folder, step: str) -> str:
+    """Saves the exception that is being handled, and returns a note on it."""
+    with (folder.private / "bug.txt").open("a") as file:
+        traceback.print_exc(file=file)
+    return f"A bug in trtbisect ended {step}. Please report it with {folder.private / 'bug.txt'}."

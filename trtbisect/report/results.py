@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from trtbisect.trials.meter import Meter
 
 
 class Results:
-    """An earlier run's results stay until this one has something to put in their place."""
+    """An earlier run's results stay until this one has something to put in their place, unless it is another job."""
 
     def __init__(self, folder: Folder, findings: Findings, meter: Meter, toolchain: Callable[[], Toolchain]) -> None:
         self._folder, self._findings, self._meter = folder, findings, meter
@@ -28,7 +29,7 @@ class Results:
 
     def checkpoint(self, repro: Repro) -> None:
         """A step on the way."""
-        self._clear_once()
+        self.make_room()
         self._meter.count_nodes(repro.case.graph.node_count)
         save_checkpoint(repro.case, self._folder.root / "repro.onnx")
         self.record(repro)
@@ -53,23 +54,35 @@ class Results:
     def withdraw(self) -> None:
         """Removes a repro that turned out to be of a broken machine."""
         findings = self._findings
-        findings.repro, findings.diagnosis, findings.other_faults = None, None, []
-        self._folder.clear_results()
+        findings.repro, findings.diagnosis, findings.other_faults, findings.attributions = None, None, [], []
+        if self._cleared:
+            self._folder.clear_results()
 
     def write_report(self) -> Json:
         findings, path = self._findings, self._folder.root / "report.json"
         if findings.toolchain:
             findings.toolchain = self._toolchain()  # Some warnings appear only after a build.
         document = report_document(findings, self._meter)
-        if findings.status != "partial" or findings.repro or not path.exists():
-            self._clear_once()
+        if findings.status == "builds" or self._cleared or not self._is_about_this_job(path):
+            self.make_room()
             write_json(path, document)
+        else:
+            document["notes"] = [*findings.notes, f"{path.parent} still has the results of the run before."]
         return document
 
     def _folder_of(self, fault: int) -> Path:
         return self._folder.root if fault == 1 else self._folder.root / fault_folder(fault)
 
-    def _clear_once(self) -> None:
+    def _is_about_this_job(self, report: Path) -> bool:
+        try:
+            earlier = json.loads(report.read_bytes())
+            if earlier.get("job") and self._findings.job:
+                return bool(earlier["repro"] and earlier["job"] == self._findings.job)
+            return bool(earlier["repro"] and earlier["model"]["path"] == str(self._findings.model))
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def make_room(self) -> None:
         if not self._cleared:
-            self._folder.clear_results()
+            self._folder.set_results_aside()
             self._cleared = True

@@ -19,6 +19,10 @@ class ShapeRange:
     min: Dims
     opt: Dims
     max: Dims
+    run: Dims | None = field(default=None, compare=False)
+    """Where an engine is run, if not at the optimum."""
+    assumed: bool = field(default=False, compare=False)
+    """The user gave none, so these are trtexec's ones."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ def _reasons(groups: dict[str, str]) -> dict[str, str]:
     return {"--" + name.rstrip("="): reason for reason, names in groups.items() for name in names.split()}
 
 
+_PRECISIONS = ("--fp16", "--bf16", "--int8", "--best")
 _NOTES, _ERRORS = _reasons(_IGNORED), _reasons(_REFUSED)
 _TAKES_VALUE = {"--onnx", *(spelling for spelling, name in BUILD_FLAGS.items() if FLAGS[name].value.hint)} | {
     "--" + name[:-1] for names in _IGNORED.values() for name in names.split() if name.endswith("=")
@@ -88,14 +89,28 @@ def join_values(argv: Sequence[str]) -> list[str]:
     return joined
 
 
-def parse_flags(args: Sequence[str], also_known: Sequence[str] = ()) -> ParsedFlags:
+def _as_trtexec_reads(args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A command that trtexec itself ran, less the flags that it drops, and a note for each."""
+    names = [arg.partition("=")[0] for arg in args]
+    dropped = [name for name in names if name in _PRECISIONS and "--stronglyTyped" in names]
+    notes = [f"{name} is dropped, as trtexec does beside --stronglyTyped." for name in dropped]
+    return [arg for arg, name in zip(args, names, strict=True) if name not in dropped], notes
+
+
+def parse_flags(args: Sequence[str], also_known: Sequence[str] = (), logged: Sequence[str] = ()) -> ParsedFlags:
     """Raises InputError for a flag that is unknown, malformed or cannot be honoured.
 
-    `also_known` lists the caller's own flags, as suggestions for a mistyped one.
+    `also_known` lists the caller's own flags, as suggestions for a mistyped one. `logged` are a trtexec
+    command's, and come first. Those, and `args` with --onnx, mean what they meant to trtexec.
     """
     parsed = ParsedFlags()
     given: dict[str, list[tuple[str, Any]]] = {}
-    remaining = iter(join_values(args))
+    args = join_values(args)
+    if any(arg.startswith("--onnx=") for arg in args) and not logged:
+        args, parsed.notes = _as_trtexec_reads(args)
+    elif logged:
+        logged, parsed.notes = _as_trtexec_reads(logged)
+    remaining = iter([*join_values(logged), *args])
     for arg in remaining:
         name, _, text = arg.partition("=")
         if arg == "--":

@@ -129,7 +129,7 @@ def _shape_range(name: str, bounds: Mapping[str, Dims]) -> ShapeRange:
                     f"--{first}Shapes is above --{second}Shapes for {shown(name)} on axis {axis} ({a} > {b}). "
                     "Keep min <= opt <= max."
                 )
-    return ShapeRange(name, low, opt, high)
+    return ShapeRange(name, low, opt, high, None if bounds.get("run") == opt else bounds.get("run"))
 
 
 def _existing_file(text: str) -> str:
@@ -188,9 +188,11 @@ class _Shapes(ValueType):
     def spelled(self, name: str, value: Sequence[ShapeRange]) -> list[str]:
         def entry(shape: ShapeRange, bound: str) -> str:
             quote = "'" * ("," in shape.name)
-            return f"{quote}{shape.name}{quote}:{'x'.join(map(str, getattr(shape, bound))) or 'scalar'}"
+            return f"{quote}{shape.name}{quote}:{'x'.join(map(str, getattr(shape, bound) or shape.opt)) or 'scalar'}"
 
-        return [f"--{bound}Shapes={','.join(entry(shape, bound) for shape in value)}" for bound in BOUNDS]
+        flags = {f"--{bound}Shapes": bound for bound in BOUNDS}
+        flags |= {"--shapes": "run"} if any(shape.run for shape in value) else {}
+        return [f"{flag}={','.join(entry(shape, bound) for shape in value)}" for flag, bound in flags.items()]
 
 
 def number(most: int = 1023) -> ValueType:

@@ -5,21 +5,21 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from trtbisect.errors import InputError
+from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import write_file
 from trtbisect.findings import Findings
 from trtbisect.isolate.repro import Repro
 from trtbisect.report.archive import write_archive
 from trtbisect.report.contents import NEAREST_FOLDER, Contents, write_pages
 from trtbisect.report.environment import stored_releases
-from trtbisect.report.folder import DATA_FILES, Folder
+from trtbisect.report.folder import DATA_FILES, Folder, record_bug
 from trtbisect.report.repro_files import save_model, save_script
 from trtbisect.report.script import repro_script
-from trtbisect.report.shared import Shared
+from trtbisect.report.shared import Answer, Shared
 from trtbisect.sharing.anonymous import CannotAnonymize
 from trtbisect.sharing.nearest import Nearest, nearest_that_builds
 from trtbisect.sharing.selection import share_anonymous, share_real, with_scrubbed_remarks
-from trtbisect.sharing.validity import passes_checker, runs_in_onnxruntime
+from trtbisect.sharing.validity import runs_in_onnxruntime
 from trtbisect.trials.meter import Meter, OutOfTime
 from trtbisect.trials.scheduler import Trials
 
@@ -39,20 +39,33 @@ def write_bundle(findings: Findings, folder: Folder, trials: Trials, *, anonymiz
     with ThreadPoolExecutor(1, "onnxruntime") as thread:
         runs = thread.submit(runs_in_onnxruntime, repro.case.graph, trials.runtime)
         try:
-            nearest = nearest_that_builds(repro, shared.diagnosis.matrix, trials, rows_built=not anonymize)
+            nearest = _nearest(findings, shared, folder, trials)
             _save_repros(findings, shared, root, trials)
             contents = _contents(findings, shared, folder, trials.meter)
             if nearest:
                 contents.add_nearest(nearest.case.settings, nearest.difference)
                 _save_nearest(nearest, contents.nearest, shared, root / NEAREST_FOLDER, trials)
                 findings.nearest = contents.nearest
-            contents.add_answers(passes_checker(root / "repro.onnx"), runs.result())
+            error = repro.case.graph.checker_error
+            contents.add_answers(Answer(error is None, error or ""), runs.result())
         except BaseException:
             trials.runtime.close()  # Or an interrupt would wait for its run.
             raise
     write_pages(contents, root)
     size = write_archive(root, [*(fault.folder for fault in shared.faults), *[NEAREST_FOLDER] * bool(nearest)])
     findings.notes += _notes(contents, folder, size)
+
+
+def _nearest(findings: Findings, shared: Shared, folder: Folder, trials: Trials) -> Nearest | None:
+    """The bundle can do without."""
+    repro, matrix = shared.faults[0].repro, shared.diagnosis.matrix
+    try:
+        return nearest_that_builds(repro, matrix, trials, rows_built=not shared.anonymous)
+    except EnvironmentFault as fault:
+        findings.notes.append(f"The builder stopped the search for the nearest model: {fault}")
+    except Exception:
+        findings.notes.append(record_bug(folder, "the search for the nearest model"))
+    return None
 
 
 def _contents(findings: Findings, shared: Shared, folder: Folder, meter: Meter) -> Contents:

@@ -12,6 +12,11 @@ from pathlib import Path
 _USUAL_ROOTS = ("home", "Users", "root", "tmp", "var", "opt", "usr", "mnt", "media", "srv", "data", "workspace")
 _PATH_REST = r"""[^\s'"`:;,()\[\]{}<>|]*"""
 _PATH_START = r"(?<![\w.<*+-])"
+# A path to a source file or a model may start anywhere and hold spaces.
+_FILE_PATH = re.compile(
+    r"(?<![\w.:/\\<*+-])(?:[A-Za-z]:[\\/]+|\\\\|/(?!_src/))(?:[^\s\\/'\"`:<>|][^\n\\/'\"`:<>|]{0,80}(?<! )[\\/]+){1,40}"
+    r"([^\n\\/'\"`:<>|]{1,80}?\.(?:py[cxw]?|ipynb|onnx|pth?|ckpt|safetensors))\b"
+)
 _LOGIN = re.compile(r"(?<![\w.-])[A-Za-z_][\w.-]{0,63}@([A-Za-z\d][\w.-]{0,253})")
 _REMOTE_HOST = re.compile(
     r"\bssh(?:\s+-[bcDeEFiIJlLmoOpRSwW]\s*\S+|\s+-\w+)*\s+([\w.-]+)(?![\w.@-])|(?<=\s)([A-Za-z\d][\w.-]+):(?!//)"
@@ -48,7 +53,7 @@ class Scrubber:
         with suppress(OSError):
             roots.update(os.listdir("/"))
         any_root = r"(?!_src/)[\w.-]+" if every_path else _either(roots)
-        starts = rf"(?:{_either(known - {'/'})})(?![\w.-])|/(?:{any_root})/|~/|[A-Z]:\\"
+        starts = rf"(?:{_either(known - {'/'})})(?![\w.-])|/(?:{any_root})/|~/|[A-Za-z]:\\"
         self._path = re.compile(rf"(?=[/~]|.:\\)(?:{_PATH_START}|(?<=\\n))(?<!:/)(?!(?<=:)//)(?:{starts}){_PATH_REST}")
         hosts = [host for groups in _REMOTE_HOST.findall(command) for host in groups] + _LOGIN.findall(command)
         logins = [login[0].partition("@")[0] for login in _LOGIN.finditer(command)]
@@ -60,7 +65,7 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         for path, name in self._files:
             text = text.replace(path, name)
-        text = self._path.sub(self._without_folder, text)
+        text = self._path.sub(self._without_folder, _FILE_PATH.sub(r"\1", text))
         for name in sorted(self._identities, key=len, reverse=True):
             if name in text:
                 text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", self._identities[name], text)

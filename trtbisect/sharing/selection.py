@@ -39,12 +39,13 @@ def share_real(findings: Findings, folder: Folder) -> Shared:
     repros = dict(_repros(findings))
     names = {name for repro in repros.values() for name in repro.case.graph.names}
     scrub = _scrubber(findings, folder, names | findings.original.graph.names, files, every_path=False)
+    scrub_remark = _scrubber(findings, folder, findings.original.graph.names, files, every_path=True)
     faults = []
     for place, repro in repros.items():
-        if (case := with_scrubbed_remarks(repro.case, scrub)) is not repro.case:
+        if (case := with_scrubbed_remarks(repro.case, scrub_remark)) is not repro.case:
             save_model(case, folder.root / place / "repro.onnx")
         where = places(repro.case.graph, findings.original.graph, None)
-        faults.append(SharedFault(place, _scrubbed(repro, scrub), where))
+        faults.append(SharedFault(place, _scrubbed(replace(repro, case=case), scrub), where))
     return Shared(faults, findings.diagnosis or Diagnosis(), scrub, files, anonymous=False)
 
 

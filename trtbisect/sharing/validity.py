@@ -1,11 +1,8 @@
-"""Whether a repro is valid ONNX, which is the first thing that a vendor asks."""
+"""Whether a repro runs in onnxruntime, which is the first thing that a vendor asks."""
 
 from __future__ import annotations
 
 import math
-from pathlib import Path
-
-import onnx
 
 from trtbisect.graph.facts import OPT
 from trtbisect.graph.index import Graph
@@ -15,14 +12,6 @@ from trtbisect.trials.runtime import Runtime
 
 _RUN_SECONDS = 20
 _MOST_ELEMENTS = 1 << 28
-
-
-def passes_checker(model: Path) -> Answer:
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:
-        return Answer(False, str(error).strip().partition("\n")[0])
-    return Answer(True)
 
 
 def runs_in_onnxruntime(graph: Graph, runtime: Runtime) -> Answer:

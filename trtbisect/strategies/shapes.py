@@ -8,14 +8,21 @@ from trtbisect.bisect.reduction import Reduction
 from trtbisect.graph.resize import dynamic_axes, pin, shrink, sizes_in_use
 
 
+def _is_about_sizes(reduction: Reduction) -> bool:
+    """With other sizes it would be another mistake, and fail where the model works."""
+    return reduction.failure is not None and reduction.failure.kind == "shape"
+
+
 def pin_all(reduction: Reduction) -> None:
     """Static shapes turn all shape arithmetic into constants, which can then go at once."""
     graph = reduction.graph
-    if axes := [axis for group in dynamic_axes(graph) for axis in group]:
-        reduction.first(pin(graph, axes, bound) for bound in ("opt", "max"))
+    if not _is_about_sizes(reduction) and (axes := [axis for group in dynamic_axes(graph) for axis in group]):
+        reduction.first(pin(graph, axes, bound) for bound in ("run", "opt", "max"))
 
 
 def pin_each(reduction: Reduction) -> None:
+    if _is_about_sizes(reduction):
+        return
     while reduction.first(pin(reduction.graph, group) for group in dynamic_axes(reduction.graph)) is not None:
         pass
 
@@ -23,8 +30,9 @@ def pin_each(reduction: Reduction) -> None:
 def shrink_sizes(reduction: Reduction) -> None:
     """To a power of two, or exactly where the failure is a limit and the size is the finding."""
     kind = reduction.failure.kind if reduction.failure else None
-    if kind == "timeout":
-        return  # A smaller model is a faster one: each step would have to be proved at the full time limit.
+    # A smaller model is a faster one: for a hang, each step would have to be proved at the full time limit.
+    if kind == "timeout" or _is_about_sizes(reduction):
+        return
     for size in sizes_in_use(reduction.graph):
         options = range(1, size) if kind == "limit" else [1 << power for power in range((size - 1).bit_length())]
         reduction.lowest(options, partial(shrink, reduction.graph, size))

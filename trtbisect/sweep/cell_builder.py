@@ -17,7 +17,7 @@ from trtbisect.builders.choose import open_builder
 from trtbisect.builders.process import last_line
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.failure.identity import cause_key
-from trtbisect.failure.model import MEMORY_KINDS, Failure
+from trtbisect.failure.model import SYMPTOMS_OF_A_SICK_MACHINE, Failure
 from trtbisect.files import file_digest
 from trtbisect.graph.index import Graph
 from trtbisect.graph.loader import load_graph
@@ -27,12 +27,9 @@ from trtbisect.sweep.cells import BuilderSpec, CellResult, Task
 from trtbisect.sweep.changes import NEEDS_CONFIRMING, compare, settle
 from trtbisect.trials.canaries import canary_settings, require_passes, require_sound_machine, run_canaries
 from trtbisect.trials.candidate import Candidate
-from trtbisect.trials.lowering import prepare
+from trtbisect.trials.prepare import prepare
 from trtbisect.trials.runner import Conditions, TrialRunner
 from trtbisect.trials.verdict import ANY_FAILURE
-
-_MACHINE_KINDS = (*MEMORY_KINDS, "cuda-fault", "crash", "timeout", "unknown")
-"""What a machine that breaks in mid-sweep makes of any model."""
 
 
 class CellBuilder:
@@ -94,7 +91,7 @@ class CellBuilder:
             result = settle(result, second, task.baseline)
         else:
             result = replace(result, change=change)
-        if result.status == "fails" and change != "same" and (change != "new" or kind in _MACHINE_KINDS):
+        if result.status == "fails" and change != "same" and (change != "new" or kind in SYMPTOMS_OF_A_SICK_MACHINE):
             self._require_health(settings, again=True)
         return result
 
@@ -160,7 +157,7 @@ class CellBuilder:
     def _blank(self, task: Task) -> CellResult:
         """A passing result that has only what went into the build."""
         tools, settings = self._builder.toolchain(), task.cell.settings
-        gpu = tools.gpus[settings.device or 0].name if (settings.device or 0) < len(tools.gpus) else None
+        gpu = found.name if (found := tools.gpu(settings)) else None
         # On a Dask worker the calibration cache is a copy with another path.
         portable = replace(settings, calibration=settings.calibration and Path(settings.calibration).name).flags()
         plugins = [self._file_digest(Path(path)) for path in (*settings.static_plugins, *settings.dynamic_plugins)]

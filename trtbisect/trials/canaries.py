@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from trtbisect.errors import EnvironmentFault
+from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.failure.advice import next_step
 from trtbisect.graph.index import Graph
 from trtbisect.graph.weights import WeightStore
@@ -18,6 +18,7 @@ from trtbisect.trials.verdict import ANY_FAILURE, Trial
 
 CANARY_SECONDS = 180
 """The first convolution in a process can take half a minute, whatever --timeout says."""
+CHEAPEST = "Myelin"
 _SHAPE = (1, 2, 4, 4)
 
 
@@ -29,7 +30,7 @@ def _models() -> dict[str, ModelProto]:
     convolution = [helper.make_node("Conv", ["x", "kernel"], ["y"], "conv")]
     # Boolean selection goes to Myelin, TensorRT's compiler, on every release. Arithmetic would cost 10 s on 8.5.
     selection = [helper.make_node("Where", ["mask", "x", "other"], ["y"])]
-    return {"convolution": _model(convolution, [x], [kernel]), "Myelin": _model(selection, [x, other, mask], [])}
+    return {"convolution": _model(convolution, [x], [kernel]), CHEAPEST: _model(selection, [x, other, mask], [])}
 
 
 def canary_settings(settings: Settings) -> Settings:
@@ -47,12 +48,17 @@ def run_canaries(runner: TrialRunner, settings: Settings, folder: Path) -> dict[
 
 
 def require_sound_machine(trial: Trial) -> None:
+    """For a build with the user's own flags."""
+    if trial.refusal:
+        raise InputError(trial.refusal)
     if fault := trial.machine_fault:
         raise EnvironmentFault(f"{fault.cause}\n{next_step(fault)}")
 
 
 def require_passes(results: dict[str, Trial]) -> None:
     for name, trial in results.items():
+        if trial.refusal:
+            raise InputError(trial.refusal)
         if failure := trial.machine_fault or ANY_FAILURE.met_by(trial):
             fix = next_step(failure) if trial.machine_fault else "Run `trtbisect doctor --stress`."
             raise EnvironmentFault(f"Even a tiny {name} model fails here: {failure.cause}\n{fix}")

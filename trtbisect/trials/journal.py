@@ -6,6 +6,7 @@ import json
 import sqlite3
 import threading
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -67,6 +68,14 @@ class Journal:
                 )
         except sqlite3.OperationalError as error:
             raise InputError(f"cannot write {self._path}: {error}; free some space or use another -o") from error
+
+    def is_empty(self) -> bool:
+        with self._lock:
+            return self._database.execute("SELECT 1 FROM builds").fetchone() is None
+
+    def forget(self, keys: Iterable[str]) -> None:
+        with self._lock:
+            self._database.executemany("DELETE FROM builds WHERE key = ?", [(key,) for key in keys])
 
     def close(self) -> None:
         with self._lock:

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
-from trtbisect.builders.base import Builder, Toolchain
-from trtbisect.graph.index import Graph
+from trtbisect.builders.base import Toolchain
 from trtbisect.graph.precision import lower
-from trtbisect.graph.protos import all_nodes, called_functions, copied, node_key
+from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.settings import Settings
 from trtbisect.trials.candidate import Candidate
-
-
-def prepare(graph: Graph, settings: Settings, builder: Builder) -> tuple[Candidate, list[str]]:
-    """A model as it was loaded, with the settings that this builder will honour, and notes on the others."""
-    settings, notes = builder.accept(settings)
-    return _with_plugin_types(Candidate.of(graph, settings), builder), notes
 
 
 def lowered(candidate: Candidate, toolchain: Toolchain, *, interface: bool = False) -> Candidate:
@@ -47,26 +40,3 @@ def rewrite_type(settings: Settings, toolchain: Toolchain) -> int | None:
 def chooses_precisions(settings: Settings, toolchain: Toolchain) -> bool:
     """Whether TensorRT picks each layer's precision anew in every build, by timing."""
     return (settings.fp16 or settings.bf16 or settings.int8) and not toolchain.types_strongly(settings)
-
-
-def _with_plugin_types(model: Candidate, builder: Builder) -> Candidate:
-    """Declares the outputs of plugins, which ONNX cannot infer, as TensorRT's parser sees them."""
-    graph = model.graph
-    operators = {(node.domain, node.op_type): node for node in all_nodes(graph.nodes)}
-    custom = {
-        key for key, node in operators.items() if not graph.schema(node) and not called_functions(graph.model, [node])
-    }
-    if not (custom and graph.file):
-        return model
-    parsed = builder.parsed_tensors(graph.file, model.settings)
-    declared = copied(graph.model)
-    declared.graph.value_info.extend(
-        helper.make_tensor_value_info(name, tensor.elem_type, [None if dim < 0 else dim for dim in tensor.dims])
-        for node in graph.nodes
-        if (node.domain, node.op_type) in custom
-        for name in node.output
-        if (tensor := parsed.get(name)) and name not in graph.outputs and name not in graph.declared
-    )
-    typed = graph.derive(declared)
-    typed.file = graph.file
-    return model.with_graph(typed)

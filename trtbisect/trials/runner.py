@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from trtbisect.builders.base import Builder, Goal, Outcome, Request
+from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request
+from trtbisect.errors import RefusedFlag
 from trtbisect.graph.index import Graph
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.lowering import lowered
@@ -76,5 +77,7 @@ class TrialRunner:
                     return trial
             with self._overlap.alone():
                 return build()
+        except RefusedFlag as refusal:
+            return Trial(Outcome(Ending.NO_ANSWER, "setup", "", 0), None, refusal=str(refusal))
         finally:
             written.unlink(missing_ok=True)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
+import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trtbisect.builders.base import Builder, Ending, Goal
+from trtbisect.builders.base import Builder, Ending, Goal, Toolchain
+from trtbisect.builders.process import last_line
 from trtbisect.files import file_digest
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.journal import Journal, is_longer
@@ -53,7 +57,7 @@ class Trials:
     """The user's own limit for one build."""
     goal: Goal = "build"
     criteria: object = None
-    """Whatever else decides an outcome, such as a check's --fail-regex. Its repr keys the journal."""
+    """Without an engine check, whatever else decides an outcome, such as a check's --fail-regex."""
     engine_check: EngineCheck | None = None
 
     def __post_init__(self) -> None:
@@ -62,9 +66,33 @@ class Trials:
         self._threads = ThreadPoolExecutor(3 * self.jobs + 4, "build")
         self._pending: dict[tuple[str, str], Pending] = {}
         self._file_digest = cache(file_digest)
-        self.toolchain = tools = self.builder.toolchain()
-        programs = [_stamp(word) for word in tools.command]
-        self._context = (programs, tools.name, tools.driver, tools.gpus, sorted(tools.libraries), self.criteria)
+        self.toolchain = self.builder.toolchain()
+        self._programs = list(_programs(self.toolchain))
+        self._recalled: set[str] = set()
+        self._recorded_failures: list[str] = []
+        self._recalls = True
+
+    @contextmanager
+    def for_a_claim(self) -> Iterator[None]:
+        """Nothing shows whether the TensorRT behind a command is still the same, so no earlier run answers for it."""
+        before, self._recalls = self._recalls, self._recalls and self.toolchain.version is not None
+        try:
+            yield
+        finally:
+            self._recalls = before
+
+    def forget_earlier_runs(self) -> bool:
+        """For when the builder no longer does what they saw. Returns whether any was relied on."""
+        recalled, self._recalled = self._recalled, set()
+        self.journal.forget(recalled)
+        self._pending = {name: pending for name, pending in self._pending.items() if name[0] not in recalled}
+        self._recalls = False
+        return bool(recalled)
+
+    def forget_failures(self) -> None:
+        """For when the builder turns out to be broken, for nobody knows how long. It builds no more."""
+        self._end_builds()
+        self.journal.forget(self._recorded_failures)
 
     def lowered(self, candidate: Candidate) -> Candidate:
         return lowered(candidate, self.toolchain)
@@ -74,17 +102,22 @@ class Trials:
         candidate = self.lowered(candidate)
         how = Conditions(timeout, **{"goal": self.goal, "engine_check": self.engine_check, **conditions})
         files = [self._file_digest(Path(name)) for name in candidate.settings.side_files()]
-        key = hashlib.sha256(repr((candidate.digest, how.goal, how.verbose, self._context, files)).encode()).hexdigest()
+        tools, criteria = self.toolchain, self.engine_check.criteria if self.engine_check else self.criteria
+        context = (self._programs, tools.name, tools.driver, tools.gpus, sorted(tools.libraries), criteria)
+        key = hashlib.sha256(repr((candidate.digest, how.goal, how.verbose, context, files)).encode()).hexdigest()
         pending = self._pending.get((key, attempt))
-        if pending and pending.answers(timeout):
+        if pending and pending.answers(timeout) and (self._recalls or attempt or key not in self._recalled):
             return pending
         cancel = threading.Event()
         future: Future[Trial] = Future()
-        stored = None if attempt else self.journal.find(key, timeout)
+        stored = self.journal.find(key, timeout) if self._recalls and not attempt else None
         if stored and _is_lasting(trial := Trial.of(stored, candidate.graph.names)):
             self.meter.count_reuse()
+            self._recalled.add(key)
             future.set_result(trial)
         else:
+            if not attempt:
+                self._recalled.discard(key)
             future = self._threads.submit(self._run, candidate, how, None if attempt else key, self.meter.phase, cancel)
         self._pending[key, attempt] = pending = Pending(future, cancel, timeout)
         return pending
@@ -122,19 +155,24 @@ class Trials:
             self.engine_check.save_values(candidate.graph, folder)
 
     def close(self) -> None:
+        self._end_builds()
+        self.journal.close()
+
+    def _end_builds(self) -> None:
         self.abandon()
         self.builder.close()
         self.runtime.close()
         self._threads.shutdown(cancel_futures=True)
-        self.journal.close()
 
     def _run(self, case: Candidate, how: Conditions, key: str | None, phase: str, cancel: threading.Event) -> Trial:
         trial = self._runner.run(case, how, cancel)
         if trial.outcome.ending is not Ending.CANCELLED:
             self.meter.count_build(phase, trial.outcome.seconds)
         if key and _is_lasting(trial):
+            self._recorded_failures += [key] * (trial.failure is not None)
             self.journal.record(key, how.timeout, trial.outcome)
-        return trial if how.verbose else replace(trial, outcome=replace(trial.outcome, log=""))
+        kept = trial.outcome.log if how.verbose else last_line(trial.outcome.log)
+        return replace(trial, outcome=replace(trial.outcome, log=kept))
 
 
 def _is_lasting(trial: Trial) -> bool:
@@ -142,6 +180,13 @@ def _is_lasting(trial: Trial) -> bool:
     return ANY_FAILURE.judge(trial) is not Verdict.NONE and not trial.ran_out_of_memory
 
 
-def _stamp(word: str) -> object:
-    """A word of the builder's command; an edited script is another builder."""
-    return (word, os.stat(word).st_mtime_ns) if os.path.isfile(word) else word
+def _programs(toolchain: Toolchain) -> Iterator[object]:
+    """The builder's command, and the state of each file that it names: an edited script is another builder."""
+    for word in toolchain.command:
+        yield (word, os.stat(word).st_mtime_ns) if os.path.isfile(word) else word
+    if toolchain.product == "command":
+        # A file that the command writes to would change with every build.
+        check = re.sub(r">+\s*\S+", " ", toolchain.command[0])
+        for word in (*re.findall(r"""['"]([^'"]+)['"]""", check), *re.findall(r"""[^\s;&|()='"]+""", check)):
+            if os.path.isfile(path := shutil.which(word) or os.path.expanduser(word)):
+                yield file_digest(Path(path))

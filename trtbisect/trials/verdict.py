@@ -30,6 +30,8 @@ class Trial:
     """What the log says, whoever is at fault."""
     names: Collection[str] = ()
     """Those of the model that failed."""
+    refusal: str | None = None
+    """Why the builder's program would not even try."""
 
     @staticmethod
     def of(outcome: Outcome, names: Collection[str] = ()) -> Trial:
@@ -43,6 +45,11 @@ class Trial:
     @property
     def machine_fault(self) -> Failure | None:
         return self.failure if self.failure and self.failure.kind == "environment" else None
+
+    @property
+    def is_unexplained(self) -> bool:
+        """It did not pass, nor fail by the user's criteria, and its output does not show that TensorRT ever ran."""
+        return self.outcome.ending is Ending.UNMATCHED and self.failure is not None and self.failure.kind == "unknown"
 
     @property
     def ran_out_of_memory(self) -> bool:
@@ -68,8 +75,7 @@ class Target:
         if ending is Ending.MATCHED or (ending is not Ending.UNMATCHED and self.matches(failure, trial.names)):
             return Verdict.FAILS
         # A build that was cut short may yet have failed as sought, and so may one that TensorRT never saw.
-        is_unexplained = ending is Ending.UNMATCHED and failure.kind == "unknown"
-        if ending is Ending.TIMED_OUT or trial.ran_out_of_memory or is_unexplained:
+        if ending is Ending.TIMED_OUT or trial.ran_out_of_memory or trial.is_unexplained:
             return Verdict.NONE
         return Verdict.FAILS_DIFFERENTLY
 

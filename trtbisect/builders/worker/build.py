@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 LINE_BUFFERED = 1
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 
 
 class SetupError(Exception):
@@ -57,6 +58,15 @@ def cuda_driver() -> Any:
     except OSError:
         return None
     return cuda if cuda.cuInit(0) == 0 else None
+
+
+def compute_capability(device: int) -> int:
+    """0 without a GPU."""
+    cuda, major, minor = cuda_driver(), ctypes.c_int(), ctypes.c_int()
+    if cuda is not None:
+        cuda.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
+        cuda.cuDeviceGetAttribute(ctypes.byref(minor), CAPABILITY_MINOR, device)
+    return major.value * 10 + minor.value
 
 
 def mapped_files() -> list[str]:
@@ -203,6 +213,8 @@ class Session:
         set_io_formats(self.trt, network, settings)
         add_profile(self.builder, network, config, settings)
         configure_builder(self.trt, config, settings)
+        if settings.get("best") and "BF16" in members(self.trt, "BuilderFlag") and compute_capability(0) >= 80:
+            config.set_flag(self.trt.BuilderFlag.BF16)
         set_layer_precisions(self.trt, network, settings)
         _calibrator = set_int8_ranges(self.trt, network, config, settings)
         return self.builder.build_serialized_network(network, config)

@@ -40,6 +40,10 @@ def member(trt: Any, enum: str, name: str) -> Any:
         raise SettingError(f"{trt.__name__} {trt.__version__} has no {enum}.{name}") from None
 
 
+def release_of(trt: Any) -> tuple[int, ...]:
+    return tuple(map(int, trt.__version__.split(".")[:2]))
+
+
 def always_strongly_typed(trt: Any) -> bool:
     # TensorRT-RTX 1.4 still has the FP16 flag, but refuses to build with it.
     return trt.__name__ == "tensorrt_rtx" or "FP16" not in members(trt, "BuilderFlag")
@@ -64,7 +68,6 @@ def builder_flags(trt: Any, settings: dict[str, Any]) -> list[str]:
     weakly_typed = not is_strongly_typed(trt, settings)
     wanted = {
         "FP16": best or (dla and weakly_typed and not int8),
-        "BF16": best and "BF16" in members(trt, "BuilderFlag"),
         "INT8": int8,
         "SPARSE_WEIGHTS": settings.get("sparsity") == "enable",
         "OBEY_PRECISION_CONSTRAINTS": constraints == "obey",
@@ -82,6 +85,8 @@ def attributes_of(owner: str, settings: dict[str, Any]) -> dict[str, Any]:
 def configure_builder(trt: Any, config: Any, settings: dict[str, Any]) -> None:
     for name in builder_flags(trt, settings):
         config.set_flag(member(trt, "BuilderFlag", name))
+    if trt.__name__ == "tensorrt":
+        config.avg_timing_iterations = 8
     if settings.get("no_tf32"):
         config.clear_flag(trt.BuilderFlag.TF32)
     limit_memory(trt, config, dict(settings.get("pools", ())))
@@ -142,11 +147,19 @@ def network_layers(network: Any) -> Iterator[tuple[Any, list[Any], list[Any]]]:
         yield layer, inputs, outputs
 
 
+def is_dynamic(tensor: Any) -> bool:
+    try:
+        return bool(tensor.is_shape_tensor) or -1 in tuple(tensor.shape)
+    except ValueError:  # The rank of -1 that follows an error, which the build will report.
+        return False
+
+
 def add_profile(builder: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
     """What is dynamic and not listed is 1. For a shape tensor the numbers are its values."""
     listed = {shape["name"]: [shape["min"], shape["opt"], shape["max"]] for shape in settings.get("shapes", ())}
-    dynamic = [tensor for tensor in network_inputs(network) if -1 in tuple(tensor.shape) or tensor.is_shape_tensor]
-    if not dynamic:
+    dynamic = list(filter(is_dynamic, network_inputs(network)))
+    # An output whose size depends on the data needs a profile too, if only an empty one.
+    if not dynamic and not any(map(is_dynamic, network_outputs(network))):
         return
     profile = builder.create_optimization_profile()
     for tensor in dynamic:
@@ -179,7 +192,7 @@ def set_io_formats(trt: Any, network: Any, settings: dict[str, Any]) -> None:
                 names = {"LINEAR" if layout == "chw" else layout.upper() for layout in layouts.split("+")}
                 tensor.allowed_formats = sum(1 << int(member(trt, "TensorFormat", name)) for name in names)
             elif weakly_typed:
-                if side == "input" and tensor.dtype == trt.DataType.INT8:
+                if side == "input" and tensor.dtype == trt.DataType.INT8 and release_of(trt) <= (10, 0):
                     tensor.dtype = trt.DataType.FLOAT
                 tensor.allowed_formats = 1 << int(trt.TensorFormat.LINEAR)
 

@@ -128,6 +128,8 @@ def run_engine(session: Session, plan: Any, settings: dict[str, Any], inputs: di
     try:
         device = Device(require_gpu())
         runtime = session.trt.Runtime(session.logger)
+        for path in settings.get("dynamic_plugins", ()):
+            runtime.get_plugin_registry().load_library(path)
         if "dla_core" in settings:
             runtime.DLA_core = settings["dla_core"]
         engine = runtime.deserialize_cuda_engine(plan)
@@ -152,7 +154,7 @@ def infer(
 ) -> dict[str, Tensor]:
     by_name = hasattr(context, "execute_async_v3")
     ports = [Port(engine, index, by_name) for index in range(engine.num_io_tensors if by_name else engine.num_bindings)]
-    optimum = {shape["name"]: tuple(shape["opt"]) for shape in settings.get("shapes", ())}
+    optimum = {shape["name"]: tuple(shape.get("run") or shape["opt"]) for shape in settings.get("shapes", ())}
     for port in ports:
         if port.is_input:
             # The parser renames an input that is an output too.

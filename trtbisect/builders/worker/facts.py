@@ -7,7 +7,7 @@ import os
 import re
 import sys
 
-from .build import Session, cuda_driver, mapped_files
+from .build import Session, compute_capability, cuda_driver, mapped_files
 from .configure import COMPATIBILITY_LEVELS, POOLS, always_strongly_typed, members, preview_features
 
 TYPE_CHECKING = False
@@ -19,7 +19,6 @@ NVIDIA_LIBRARIES = (
     *("libcuda", "libcudnn", "libcublas", "libcudla"),
 )
 SETTING_OWNERS = ("BuilderFlag", "IBuilderConfig", "IPluginRegistry", "NetworkDefinitionCreationFlag")
-CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 
 
 def gpus() -> list[dict[str, Any]]:
@@ -29,17 +28,15 @@ def gpus() -> list[dict[str, Any]]:
         return []
     found = []
     for index in range(count.value):
-        device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+        device, memory = ctypes.c_int(), ctypes.c_size_t()
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGet(ctypes.byref(device), index)
         cuda.cuDeviceGetName(name, len(name), device)
-        cuda.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
-        cuda.cuDeviceGetAttribute(ctypes.byref(minor), CAPABILITY_MINOR, device)
         cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
         found.append(
             {
                 "name": name.value.decode(errors="replace"),
-                "compute_capability": major.value * 10 + minor.value,
+                "compute_capability": compute_capability(device.value),
                 "memory_mib": memory.value >> 20,
             }
         )

@@ -1,4 +1,4 @@
-"""The Python entry point, and the start of every reduction.
+"""The Python entry points, and the start of every job on one model.
 
 Importing onnx takes as long as many builds, so this module does without it: it starts the builder and the full
 model's build, and only then imports the pipeline.
@@ -7,7 +7,7 @@ model's build, and only then imports the pipeline.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from trtbisect.trials.head_start import start_early
 from trtbisect.trials.meter import Meter, Progress
 
 StrPath = str | os.PathLike[str]
-_EXIT_CODES = {"reduced": 0, "builds": 3, "environment": 4, "partial": 5}
+_EXIT_CODES = {"reduced": 0, "builds": 3, "environment": 4, "partial": 5, "fixed": 0, "split": 0, "blocked": 5}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Result:
 
     @property
     def status(self) -> str:
-        """reduced, partial, builds or environment."""
+        """reduced or partial; from `fix`, fixed, split or blocked; from either, builds or environment."""
         return str(self.report["status"])
 
     @property
@@ -73,9 +73,7 @@ def reduce(
     `model` may be None when `flags` or the log name it with --onnx. `progress` is called from any thread.
     Raises InputError for bad input; every other end is a Result.
     """
-    if isinstance(flags, str):
-        raise InputError("flags must be a list of arguments, such as ['--fp16'], not one string")
-    logged_failure, parsed = None, parse_flags(flags)
+    logged_failure, parsed = None, _parsed(flags)
     if from_log is not None:
         from trtbisect.explain import read_log
 
@@ -87,11 +85,11 @@ def reduce(
         path,
         parsed,
         Path("trtbisect-out", path.stem) if output is None else Path(output),
-        python=None if python is None else Path(python),
-        trtexec=None if trtexec is None else Path(trtexec),
+        python=_path(python),
+        trtexec=_path(trtexec),
         check=check,
-        fail_regex=(fail_regex,) if isinstance(fail_regex, str) else tuple(fail_regex),
-        fail_codes=(fail_codes,) if isinstance(fail_codes, int) else tuple(fail_codes),
+        fail_regex=_several(fail_regex),
+        fail_codes=_several(fail_codes),
         timeout=timeout,
         budget=budget,
         jobs=jobs,
@@ -103,18 +101,73 @@ def reduce(
         accuracy=accuracy,
         atol=atol,
         rtol=rtol,
-        load_inputs=None if load_inputs is None else Path(load_inputs),
+        load_inputs=_path(load_inputs),
         logged_failure=logged_failure,
     )
     return run_job(options, meter=Meter(budget, progress))
 
 
+def fix(
+    model: StrPath | None,
+    flags: Sequence[str] = (),
+    *,
+    output: StrPath | None = None,
+    freeze: Mapping[str, Any] | Sequence[str] = (),
+    approximate: bool = False,
+    split: bool = False,
+    load_inputs: StrPath | None = None,
+    python: StrPath | None = None,
+    trtexec: StrPath | None = None,
+    check: str | None = None,
+    fail_regex: Sequence[str] = (),
+    fail_codes: Sequence[int] | int = (),
+    timeout: float | None = None,
+    budget: float | None = None,
+    jobs: int | None = None,
+    repeat: int = 1,
+    anonymize: bool = False,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Does what `trtbisect fix MODEL FLAGS` does, with arguments as those of `reduce`.
+
+    `freeze` maps the names of inputs to their values, or lists them as "NAME=V,V".
+    """
+    if isinstance(freeze, Mapping):
+        import numpy as np
+
+        freeze = [f"{name}={','.join(map(str, np.ravel(values).tolist()))}" for name, values in freeze.items()]
+    path = model_path(model, parsed := _parsed(flags))
+    options = Options(
+        path,
+        parsed,
+        Path("trtbisect-out", f"{path.stem}-fix") if output is None else Path(output),
+        python=_path(python),
+        trtexec=_path(trtexec),
+        check=check,
+        fail_regex=_several(fail_regex),
+        fail_codes=_several(fail_codes),
+        timeout=timeout,
+        budget=budget,
+        jobs=jobs,
+        repeat=repeat,
+        anonymize=anonymize,
+        load_inputs=_path(load_inputs),
+        freeze=_several(freeze),
+        approximate=approximate,
+        split=split,
+    )
+    meter, builder = Meter(budget, progress), _builder_for(options)
+    with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
+        start_early(builder, None, parsed.settings, timeout, jobs)
+        from trtbisect.fix_pipeline import FixPipeline
+
+        return Result(options.output, FixPipeline(options, builder, meter, folder).run())
+
+
 def run_job(options: Options, builder: Builder | None = None, meter: Meter | None = None) -> Result:
     """The main job. It closes the builder, which by default is the one that the options name."""
     meter = meter or Meter(options.budget)
-    builder = builder or open_builder(
-        options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes
-    )
+    builder = builder or _builder_for(options)
     with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
         starts_whole = not (folder.journal.exists() or options.logged_failure or options.check)
         model = options.model if starts_whole and options.goal == "build" else None
@@ -122,6 +175,24 @@ def run_job(options: Options, builder: Builder | None = None, meter: Meter | Non
         from trtbisect.pipeline import Pipeline
 
         return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
+
+
+def _builder_for(options: Options) -> Builder:
+    return open_builder(options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes)
+
+
+def _parsed(flags: Sequence[str]) -> ParsedFlags:
+    if isinstance(flags, str):
+        raise InputError("flags must be a list of arguments, such as ['--fp16'], not one string")
+    return parse_flags(flags)
+
+
+def _several(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, str | int) else tuple(given)
+
+
+def _path(given: StrPath | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def model_path(model: StrPath | None, parsed: ParsedFlags) -> Path:

@@ -16,9 +16,12 @@ Status = Literal["reduced", "partial", "builds", "environment"]
 Effect = Literal["fails", "builds", "fails differently", "not applicable", "unknown"]
 
 
+AtFault = Literal["tensorrt", "unsupported", "model", "flags", "machine", "unknown"]
+
+
 @dataclass(frozen=True)
 class Attribution:
-    at_fault: Literal["tensorrt", "unsupported", "model", "flags", "machine", "unknown"]
+    at_fault: AtFault
     next_step: str
 
 
@@ -86,6 +89,75 @@ class Diagnosis:
     """What did not make the full model build."""
     cured_by_limits: bool = False
     """The full model built with only other shapes or a larger workspace."""
+    more_faults: bool = False
+    """A fix got past this failure, and met another."""
+
+
+@dataclass(frozen=True)
+class NamedNode:
+    name: str
+    op: str
+    source: str | None
+    """Its module and line in the user's code."""
+
+
+@dataclass(frozen=True)
+class FixStep:
+    description: str
+    cause: str
+    nodes: list[NamedNode]
+    exact: bool
+    deviation: float | None = None
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """A fault without a cure, at all its places."""
+
+    cause: str
+    inventory: str
+    nodes: list[NamedNode]
+    at_fault: AtFault
+    next_step: str
+    options: list[str] = field(default_factory=list)
+    """The flags that were seen to get past it."""
+
+
+@dataclass(frozen=True)
+class SavedStage:
+    file: str
+    settings: Settings | None
+    """None if it runs in onnxruntime."""
+    nodes: int
+
+
+@dataclass(frozen=True)
+class MetBug:
+    cause: str
+    folder: str
+    has_bundle: bool
+
+
+@dataclass
+class Repaired:
+    """What `trtbisect fix` has done so far."""
+
+    status: Literal["fixed", "split", "blocked", "builds"] = "blocked"
+    first_failure: Failure | None = None
+    steps: list[FixStep] = field(default_factory=list)
+    remaining: list[Obstacle] = field(default_factory=list)
+    stages: list[SavedStage] = field(default_factory=list)
+    partial: Settings | None = None
+    """Those of partial.onnx, if there is one."""
+    split_offer: str = ""
+    deviation: float | None = None
+    drifts: bool = False
+    """Steps that are each exact add up to more than rounding."""
+    bugs: list[MetBug] = field(default_factory=list)
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.drifts and all(step.exact for step in self.steps)
 
 
 @dataclass
@@ -105,6 +177,8 @@ class Findings:
     attributions: list[Attribution] = field(default_factory=list)
     """For the repro, and then for each of the other faults."""
     other_faults: list[Repro] = field(default_factory=list)
+    places: dict[int, list[NamedNode]] = field(default_factory=dict)
+    """With --all: by the number of each fault, all the nodes that have it."""
     diagnosis: Diagnosis | None = None
     nearest: str | None = None
     """How the model in nearest/, which builds, differs from the repro."""

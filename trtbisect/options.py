@@ -1,4 +1,4 @@
-"""What the main job was asked to do."""
+"""What a job on one model was asked to do."""
 
 from __future__ import annotations
 
@@ -38,6 +38,9 @@ class Options:
     load_inputs: Path | None = None
     logged_failure: Failure | None = field(default=None, repr=False)
     """From --from-log."""
+    freeze: tuple[str, ...] = ()
+    approximate: bool = False
+    split: bool = False
 
     def __post_init__(self) -> None:
         for flag in ("timeout", "budget", "jobs", "repeat"):

@@ -21,6 +21,7 @@ from trtbisect.isolate.repro import Repro
 from trtbisect.opening import Opened, open_job
 from trtbisect.options import Options
 from trtbisect.report.folder import Folder, record_bug
+from trtbisect.report.labels import named_nodes
 from trtbisect.report.results import Results
 from trtbisect.trials.canaries import require_sound_machine
 from trtbisect.trials.candidate import Candidate
@@ -171,9 +172,14 @@ class Pipeline:
         from trtbisect.sharing.bundle import write_bundle
 
         options, findings, isolation = self._options, self._findings, opened.isolation
+
+        def list_places(fault: int, keys: frozenset[str]) -> None:
+            findings.places.setdefault(fault, []).extend(named_nodes(original.graph, keys))
+
         if options.all_faults:
             with self._keeping_the_repro("the search for other faults"):
-                for number, other in other_faults(isolation, original, repro, self._results.save_case, self._note):
+                search = other_faults(isolation, original, repro, self._results.save_case, self._note, list_places)
+                for number, other in search:
                     self._results.record(other, number)
         if options.workarounds:
             with self._keeping_the_repro("the search for workarounds"):

@@ -14,6 +14,7 @@ import typer
 
 from trtbisect.cli.doctor import doctor
 from trtbisect.cli.explain import explain
+from trtbisect.cli.fix import fix
 from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
 from trtbisect.cli.sweep import sweep
 from trtbisect.cli.versions import versions
@@ -28,12 +29,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    help="Reduce a failing TensorRT build to the few ONNX nodes and settings at fault.\n\n"
+    help="Reduce a failing TensorRT build to the few ONNX nodes and settings at fault, or fix the model.\n\n"
     "\b\ntrtbisect MODEL.onnx [build flags] [-o DIR]\n\n"
     "is short for the command `reduce`; `trtbisect reduce --help` lists its flags.",
 )
 app.command("reduce", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(reduce)
 app.command("trtexec", help="The same, from a pasted trtexec command.", **_TAKES_BUILD_FLAGS)(reduce)
+app.command("fix", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(fix)
 app.command("explain")(explain)
 app.command("versions", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(versions)
 app.command("sweep")(sweep)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from trtbisect.text import counted
+from trtbisect.text import counted, visible
 from trtbisect.trials.meter import Progress
 
 
@@ -17,7 +17,7 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
         with _live_line() if sys.stderr.isatty() else _plain_lines() as listener:
             yield listener
     except KeyboardInterrupt:
-        print("Interrupted. The best repro so far is in the output folder; the same command resumes.", file=sys.stderr)
+        print("Interrupted. The best result so far is in the output folder; the same command resumes.", file=sys.stderr)
         raise
 
 
@@ -31,6 +31,8 @@ def _plain_lines() -> Iterator[Callable[[Progress], None]]:
     shown = [Progress("", None, 0, 0)]
 
     def listener(progress: Progress) -> None:
+        if progress.news:
+            print(visible(progress.news), file=sys.stderr, flush=True)
         if progress.nodes != shown[0].nodes or progress.seconds - shown[0].seconds > 30:
             shown[0] = progress
             print(_describe(progress, progress.seconds), file=sys.stderr, flush=True)
@@ -50,5 +52,10 @@ def _live_line() -> Iterator[Callable[[Progress], None]]:
         spinner.update(text=_describe(latest[0], time.monotonic() - start))
         return spinner
 
-    with Live(get_renderable=render, console=Console(stderr=True), transient=True, refresh_per_second=8):
-        yield lambda progress: latest.__setitem__(0, progress)
+    def listener(progress: Progress) -> None:
+        latest[0] = progress
+        if progress.news:
+            console.print(visible(progress.news), markup=False, highlight=False, emoji=False, style="dim")
+
+    with Live(get_renderable=render, console=(console := Console(stderr=True)), transient=True, refresh_per_second=8):
+        yield listener

@@ -18,6 +18,23 @@ BUILD_FLAGS_HELP = "\b\nBuild flags, spelled as trtexec spells them:\n" + "\n".j
 
 Python = Annotated[Path | None, typer.Option(metavar="PATH", help="The interpreter that has TensorRT.")]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="A build that takes longer is a hang.")]
+Trtexec = Annotated[Path | None, typer.Option(metavar="PATH", help="Build with this trtexec binary.")]
+Check = Annotated[
+    str | None, typer.Option(metavar="CMD", help="Test with this command; {model} and {flags} are filled in.")
+]
+FailRegex = Annotated[
+    list[str] | None, typer.Option(metavar="REGEX", help="With --check: the output that marks the failure.")
+]
+FailCode = Annotated[
+    list[int] | None, typer.Option(metavar="N", help="With --check: the exit code that marks the failure.")
+]
+Budget = Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this long, with the best so far.")]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="Builds at once. [default: by cores and GPUs]")]
+Repeat = Annotated[int, typer.Option(metavar="N", help="For a rare failure: builds before a pass counts.")]
+Anonymize = Annotated[bool, typer.Option("--anonymize", help="Keep real names and weights out of the bundle.")]
+LoadInputs = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Inputs to run and compare on: Polygraphy's JSON, or .npz.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of the summary.")]
 ModelAndFlags = Annotated[list[str] | None, typer.Argument(metavar="MODEL.onnx [BUILD FLAGS]", show_default=False)]
 
@@ -33,38 +50,26 @@ def reduce(
         Path | None, typer.Option("-o", "--output", metavar="DIR", help="[default: trtbisect-out/MODEL]")
     ] = None,
     python: Python = None,
-    trtexec: Annotated[Path | None, typer.Option(metavar="PATH", help="Build with this trtexec binary.")] = None,
-    check: Annotated[
-        str | None, typer.Option(metavar="CMD", help="Test with this command; {model} and {flags} are filled in.")
-    ] = None,
-    fail_regex: Annotated[
-        list[str] | None, typer.Option(metavar="REGEX", help="With --check: the output that marks the failure.")
-    ] = None,
-    fail_code: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="With --check: the exit code that marks the failure.")
-    ] = None,
+    trtexec: Trtexec = None,
+    check: Check = None,
+    fail_regex: FailRegex = None,
+    fail_code: FailCode = None,
     timeout: Timeout = None,
-    budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Stop after this long, with the best so far.")
-    ] = None,
-    jobs: Annotated[int | None, typer.Option(metavar="N", help="Builds at once. [default: by cores and GPUs]")] = None,
-    repeat: Annotated[int, typer.Option(metavar="N", help="For a rare failure: builds before a pass counts.")] = 1,
+    budget: Budget = None,
+    jobs: Jobs = None,
+    repeat: Repeat = 1,
     all_faults: Annotated[bool, typer.Option("--all", help="Go on to the model's other faults.")] = False,
     no_workarounds: Annotated[
         bool, typer.Option("--no-workarounds", help="Skip the settings matrix and the workarounds.")
     ] = False,
-    anonymize: Annotated[
-        bool, typer.Option("--anonymize", help="Keep real names and weights out of the bundle.")
-    ] = False,
+    anonymize: Anonymize = False,
     run: Annotated[bool, typer.Option("--run", help="Also load the engine and run it.")] = False,
     accuracy: Annotated[
         bool, typer.Option("--accuracy", help="Also compare the engine's outputs with onnxruntime's.")
     ] = False,
     atol: Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance. [default: 0.01]")] = None,
     rtol: Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance. [default: 0.01]")] = None,
-    load_inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Inputs to run and compare on: Polygraphy's JSON, or .npz.")
-    ] = None,
+    load_inputs: LoadInputs = None,
     from_log: Annotated[
         Path | None, typer.Option(metavar="LOG", help="Start from a log's command line and blame.")
     ] = None,

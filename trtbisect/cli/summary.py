@@ -14,7 +14,7 @@ from trtbisect.report.commands import shell, trtexec_name
 from trtbisect.text import counted
 
 _MOST_NODES = 12
-_AT_FAULT = {
+AT_FAULT = {
     "tensorrt": "TensorRT",
     "unsupported": "Nobody: this release lacks what the model needs",
     "model": "The model",
@@ -47,12 +47,16 @@ def _headline(report: Json) -> str:
     return f"Reduced {sizes}: {proof} in a fresh process ({effort})."
 
 
-def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
-    tensorrt = report["tensorrt"]
-    if tensorrt:
+def builder_rows(report: Json, check: str | None) -> Iterator[Row]:
+    if tensorrt := report["tensorrt"]:
         name = " ".join(filter(None, [tensorrt["product"], tensorrt["version"]]))
         yield "Builder", check or f"{name}, for {tensorrt['target']}"
         yield from (("Warning", warning) for warning in tensorrt["warnings"])
+
+
+def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
+    tensorrt = report["tensorrt"]
+    yield from builder_rows(report, check)
     if report["precision"]:
         yield "Precision", _precision(report["precision"])
     if report["status"] == "environment":
@@ -70,6 +74,10 @@ def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
             yield from _fault_rows(other["failure"], other["repro"], "Also")
             yield "Reproduce", _command(other["repro"], tensorrt, folder, check)
             yield from _advice_rows(other)
+        if report["inventory"]:
+            faults = (report, *report["other_faults"])
+            yield "", ""
+            yield "Inventory", "\n".join(fault["inventory"] for fault in faults if fault["inventory"])
         if report["status"] == "reduced" and (folder / "bundle.zip").exists():
             is_a_bug = any(fault["at_fault"] == "tensorrt" for fault in (report, *report["other_faults"]))
             yield "Report", f"{folder / 'report.html'}; {'send' if is_a_bug else 'packed in'} {folder / 'bundle.zip'}"
@@ -102,6 +110,8 @@ def _fault_rows(failure: Json, repro: Json, label: str = "Cause") -> Iterator[Ro
     nodes = [f"{node['name'] or 'unnamed, writes ' + node['output']} ({node['op']})" for node in repro["node_list"]]
     more = [f"and {repro['nodes'] - _MOST_NODES:,} more"] if len(nodes) > _MOST_NODES else []
     yield "Nodes", "\n".join(nodes[:_MOST_NODES] + more)
+    if sources := dict.fromkeys(node["source"] for node in repro["node_list"][:_MOST_NODES] if node["source"]):
+        yield "Source", "\n".join(sources)
     yield "Settings", shlex.join(repro["flags"]) or "it needs no flags"
     if repro["failed"] < repro["attempts"]:
         yield "Flaky", f"failed in {repro['failed']} of {repro['attempts']} builds"
@@ -135,9 +145,12 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         yield "Workaround", f"None found, in {counted(built, 'build')} of the repro under different settings."
         if tried := [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]:
             yield "No help", "\n".join(tried)
+        if report["more_faults"]:
+            command = shlex.join(["trtbisect", "fix", report["model"]["path"], *report["flags"]])
+            yield "Go on", f"This failure has a cure, but another follows it. To cure them all:\n{command}"
 
 
 def _advice_rows(fault: Json) -> Iterator[Row]:
     if fault["next_step"]:
-        yield "At fault", _AT_FAULT[fault["at_fault"]]
+        yield "At fault", AT_FAULT[fault["at_fault"]]
         yield "Next", fault["next_step"]

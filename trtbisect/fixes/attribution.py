@@ -18,7 +18,12 @@ _SEND = "Send the bundle to NVIDIA."
 
 
 def attribute(
-    failure: Failure, whole: Candidate, repro: Candidate, toolchain: Toolchain, cured_by_limits: bool = False
+    failure: Failure,
+    whole: Candidate,
+    repro: Candidate,
+    toolchain: Toolchain,
+    cured_by_limits: bool = False,
+    points_to_fix: bool = True,
 ) -> Attribution:
     """`cured_by_limits` says that the full model has built with only other shapes or a larger workspace."""
     advice, graph = next_step(failure), repro.graph
@@ -30,11 +35,11 @@ def attribute(
         give = "Give the real sizes with --minShapes, --optShapes and --maxShapes."
         return Attribution("flags", f"The model was built with its dynamic dimensions at the default of 1. {give}")
     if failure.kind == "shape" and graph.faulty_points:
-        return _for_sizes(whole)
+        return _for_sizes(whole, points_to_fix)
     # The checker also objects to operators that it does not know, and to mistakes that TensorRT never gets to.
     is_invalid = graph.checker_error and whole.graph.checker_error and all(map(graph.schema, graph.nodes))
     if is_invalid and (graph.faults or failure.kind not in (*_BUGS, "unsupported", "limit")):
-        mend = "Mend it where the model is exported; `trtbisect fix` mends mismatched types."
+        mend = "Mend it where the model is exported." + " `trtbisect fix` mends mismatched types." * points_to_fix
         return Attribution("model", f"The model is invalid ONNX: {graph.checker_error}\n{mend}")
     if toolchain.python and not toolchain.gpus and _CUDA.search(failure.cause):
         caveat = "This CUDA error may only mean that this step needs a GPU, and there is none here."
@@ -49,10 +54,11 @@ def attribute(
     return Attribution("unknown", f"The evidence does not say whether TensorRT or the model is at fault. {advice}")
 
 
-def _for_sizes(whole: Candidate) -> Attribution:
+def _for_sizes(whole: Candidate, points_to_fix: bool) -> Attribution:
     shapes = whole.graph.shapes.values()
     if shapes and not any(shape.min != shape.max for shape in shapes):
         check = "Check the shape flags, and look for a size that the export fixed."
         return Attribution("unknown", f"The model is not valid at these shapes, in ONNX either. {check}")
-    mend = "Export it with that dimension dynamic, or narrow the range; `trtbisect fix` frees a fixed batch size."
+    mend = "Export it with that dimension dynamic, or narrow the range."
+    mend += " `trtbisect fix` frees a fixed batch size." * points_to_fix
     return Attribution("model", f"The model fixes a size that does not fit all of its shapes, in ONNX either. {mend}")

@@ -53,8 +53,7 @@ class Equivalence:
         `to_the_end` goes on after the first difference, to measure it.
         """
         original, part = self._original, changed_part(self._original, changed)
-        types = {fact.elem_type for fact in original.facts.values()}
-        tolerance = next((limit for kind, limit in _ROUNDING.items() if kind in types), _ROUNDING[TensorProto.FLOAT])
+        tolerance = _tolerance(original)
         # What follows could drown a difference, so some of the part's own results are watched.
         watched = part.results[:: 1 + len(part.results) // _MOST_WATCHED] if part else []
         before, after = _exposing(original, watched), _exposing(changed, watched)
@@ -106,8 +105,7 @@ class Equivalence:
             return Agreement()
         gaps = _gaps(expected, run(after, inputs))
         deviation = max((gap for name, gap in gaps.items() if name in self._original.outputs), default=None)
-        beyond = [name for name, gap in gaps.items() if gap > (0 if _is_integer(expected[name]) else tolerance)]
-        if not beyond:
+        if not (beyond := _beyond(gaps, expected, tolerance)):
             return Agreement(True, deviation)
         if max(_gaps(expected, run(before, inputs)).values()) > tolerance:
             return Agreement()
@@ -116,6 +114,21 @@ class Equivalence:
         if all(gaps[name] <= _NOISE_MARGIN * noise[name] < math.inf for name in beyond):
             return Agreement()
         return Agreement(False, deviation)
+
+
+def agreement_of(graph: Graph, expected: Inputs, actual: Inputs) -> Agreement:
+    """Of two sets of the model's outputs."""
+    gaps = _gaps(expected, actual)
+    return Agreement(not _beyond(gaps, expected, _tolerance(graph)), max(gaps.values()))
+
+
+def _tolerance(graph: Graph) -> float:
+    types = {fact.elem_type for fact in graph.facts.values()}
+    return next((limit for kind, limit in _ROUNDING.items() if kind in types), _ROUNDING[TensorProto.FLOAT])
+
+
+def _beyond(gaps: dict[str, float], expected: Inputs, tolerance: float) -> list[str]:
+    return [name for name, gap in gaps.items() if gap > (0 if _is_integer(expected[name]) else tolerance)]
 
 
 def _exposing(graph: Graph, names: Iterable[str]) -> Graph:

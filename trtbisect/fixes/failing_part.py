@@ -1,16 +1,22 @@
-"""The failing part of the user's model at its real size, where a workaround can be tried cheaply."""
+"""The failing part of the user's model at its real size, where a fix can be tried cheaply."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
+from trtbisect.fixes.fix import Fix
 from trtbisect.fixes.probe import Prober
+from trtbisect.graph.bodies import innermost
+from trtbisect.graph.changed_part import changed_keys
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
-from trtbisect.graph.protos import is_op
-from trtbisect.isolate.other_faults import culprits, with_repetitions
+from trtbisect.graph.protos import all_nodes, is_op, node_key
+from trtbisect.isolate.other_faults import culprits
+from trtbisect.isolate.places import Places
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import Verdict
 
@@ -19,11 +25,14 @@ from trtbisect.trials.verdict import Verdict
 class FailingPart:
     """Both models are as the user gave them, not lowered."""
 
+    prober: Prober
     whole: Candidate
     part: Candidate
-    """Fails as `whole` does. It is `whole` when nothing smaller was found."""
+    """Fails as `whole` does. It is all that gets built when nothing smaller was found."""
     culprits: list[str]
-    """The keys of the repro's nodes."""
+    """The keys of the nodes at fault. One in a body comes with the nodes that hold it."""
+    built: Callable[[Candidate], Candidate] = lambda whole: whole
+    """What TensorRT gets of a full model, when that runs in stages."""
 
     def widened(self) -> Candidate:
         """The part with more of its surroundings."""
@@ -32,26 +41,59 @@ class FailingPart:
         wider = _surroundings(Locality(graph), [index for index, key in enumerate(graph.keys) if key in keys], 32)
         return self.whole.with_graph(wider) if wider else self.whole
 
-    def everywhere(self, keys: frozenset[str]) -> frozenset[str]:
-        """These nodes, and those that play the same part in other blocks."""
-        graph = self.whole.graph
-        nodes = [index for index, key in enumerate(graph.keys) if key in keys]
-        return keys | {graph.keys[index] for index in with_repetitions(graph, nodes)}
+    def fixed_part(self, fix: Fix) -> Candidate | None:
+        """A rewrite needs what only the full model can prove, so the part is cut from its result."""
+        if fix.result is None:
+            return fix.apply(self.part)
+        fixed, before = self.built(fix.result), self.built(self.whole).graph
+        if len(self.part.graph.nodes) == len(before.nodes):
+            return fixed
+        graph, inside = fixed.graph, {node_key(node) for node in all_nodes(self.part.graph.nodes)}
+        new = changed_keys(graph, before)
+        kept = {index for index, key in enumerate(graph.keys) if key in inside or fix.made.get(key) in inside}
+        # A rewrite may have replaced nodes beyond the part, and then those that stand for them come along.
+        waiting = [index for index in kept if graph.keys[index] in new]
+        while waiting:
+            for source in map(graph.producer.get, graph.reads[waiting.pop()]):
+                if source is not None and source not in kept and graph.keys[source] in new:
+                    kept.add(source)
+                    waiting.append(source)
+        part = cut(graph, Locality(graph).supported(kept, fold=False), idle=False)
+        return fixed.with_graph(part) if part else fixed
+
+    def in_every_block(self, keys: frozenset[str]) -> frozenset[str]:
+        """These nodes, and those that play the same part elsewhere."""
+        return self.places.repetitions(keys | self.everywhere if keys == set(self.culprits) else keys)
+
+    @cached_property
+    def places(self) -> Places:
+        return Places(self.prober.trials, self.whole, self.prober.failure)
+
+    @cached_property
+    def everywhere(self) -> frozenset[str]:
+        """The innermost culprits, and all the nodes that have their fault."""
+        return self.places.of(innermost(self.whole.graph, self.culprits))
 
 
-def find_failing_part(prober: Prober, source: Candidate, built: Graph, repro: Graph) -> FailingPart:
+def source_keys(source: Graph, built: Graph, repro: Graph) -> list[str]:
+    """The repro's nodes in the model as it was before lowering."""
+    names = [_source_name(built, source, built.keys[index]) for index in culprits(built, repro)]
+    outer = [source.nodes[index] for index in dict.fromkeys(map(source.producer.get, names)) if index is not None]
+    kept = {node_key(node) for node in (*all_nodes(repro.nodes), *outer)}
+    return [key for key in map(node_key, all_nodes(outer)) if key in kept]
+
+
+def smallest_surroundings(prober: Prober, source: Candidate, keys: Collection[str]) -> Candidate:
     """The repro itself will not do: its sizes are shrunk and its nodes bypassed."""
     graph, locality = source.graph, Locality(source.graph)
-    names = [_source_name(built, graph, built.keys[index]) for index in culprits(built, repro)]
-    nodes = list(dict.fromkeys(graph.producer[name] for name in names if name in graph.producer))
-    keys = [graph.keys[index] for index in nodes]
+    nodes = [index for index, key in enumerate(graph.keys) if key in keys]
     for extra, fold in product((2, 8, 32), (True, False)) if nodes else ():
         part = _surroundings(locality, nodes, extra, fold)
         if part and len(part.nodes) < len(graph.nodes):
             case = source.with_graph(part)
             if prober.probe_one(case).verdict is Verdict.FAILS:
-                return FailingPart(source, case, keys)
-    return FailingPart(source, source, keys)
+                return case
+    return source
 
 
 def _surroundings(locality: Locality, nodes: list[int], extra: int, fold: bool = False) -> Graph | None:

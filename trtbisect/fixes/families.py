@@ -12,8 +12,6 @@ from trtbisect.builders.base import Toolchain
 from trtbisect.fixes.failing_part import FailingPart
 from trtbisect.fixes.fix import Fix
 from trtbisect.fixes.probe import Prober
-from trtbisect.fixes.rewrites import REWRITES
-from trtbisect.fixes.rewrites.splice import Rewrite
 from trtbisect.fixes.setting_changes import SettingChange
 from trtbisect.graph.cut import describe
 from trtbisect.graph.index import Graph
@@ -21,7 +19,6 @@ from trtbisect.graph.precision import HALVES, widen
 from trtbisect.graph.protos import all_nodes, copied, is_op, node_key
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.lowering import chooses_precisions
-from trtbisect.trials.runtime import Runtime
 
 _MOST_TENSORS = 8
 _MOST_NODES = 48
@@ -109,19 +106,6 @@ def fusion_breaks(prober: Prober, failing: FailingPart) -> Iterator[Fix]:
     yield from (Fix(action, apply, frozenset([name])) for name in inner[:_MOST_TENSORS])
     if 1 < len(inner) <= _MOST_NODES:
         yield Fix(action, apply, frozenset(inner))
-
-
-def rewrites(failing: FailingPart, runtime: Runtime) -> Iterator[Fix]:
-    graph = failing.part.graph
-    for keys in (failing.culprits, graph.keys):
-        for rewrite in REWRITES:
-            if rewrite.exact and (touched := rewrite.at(graph, keys, runtime).keys):
-                yield Fix(rewrite.action, partial(_rewritten, rewrite, runtime), touched, rewrites=True)
-
-
-def _rewritten(rewrite: Rewrite, runtime: Runtime, case: Candidate, keys: frozenset[str]) -> Candidate | None:
-    graph = rewrite(case.graph, keys, runtime)
-    return case.with_graph(graph) if graph else None
 
 
 def _keep_in_fp32(case: Candidate, keys: frozenset[str], toolchain: Toolchain) -> Candidate | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from trtbisect.builders.base import Ending
+from trtbisect.builders.base import Ending, Goal
 from trtbisect.failure.model import Failure
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.scheduler import Trials
@@ -20,6 +20,7 @@ class Probed:
     detail: str = ""
     is_impossible: bool = False
     """There is no such case, or this machine cannot build it."""
+    failure: Failure | None = None
 
     @property
     def builds(self) -> bool:
@@ -33,6 +34,8 @@ class Prober:
     names: set[str]
     repeats: int = 1
     """How many passes it takes to believe one, for a flaky failure."""
+    goal: Goal | None = None
+    """If it is not the run's own."""
 
     def probe(self, cases: Iterable[Candidate]) -> list[Probed]:
         """For small cases. Where the failure is a hang, they get only a part of the time limit."""
@@ -54,7 +57,8 @@ class Prober:
         for repeat in range(self.repeats):
             open_cases = [index for index, result in enumerate(results) if result.builds]
             attempt = f"repeat {repeat}" if repeat else ""
-            built = self.trials.gather(self.trials.submit(cases[index], limit, attempt) for index in open_cases)
+            goal = self.goal or self.trials.goal
+            built = self.trials.gather(self.trials.submit(cases[i], limit, attempt, goal=goal) for i in open_cases)
             for index, trial in zip(open_cases, built, strict=True):
                 results[index] = self._explained(trial, limit)
         return results
@@ -68,4 +72,5 @@ class Prober:
             return Probed(verdict, "This machine cannot build that. `trtbisect doctor` says why.", is_impossible=True)
         if trial.outcome.ending is Ending.TIMED_OUT:
             return Probed(verdict, f"not done after {limit:g} s")
-        return Probed(verdict, trial.failure.cause if trial.failure and verdict is not Verdict.FAILS else "")
+        detail = trial.failure.cause if trial.failure and verdict is not Verdict.FAILS else ""
+        return Probed(verdict, detail, failure=trial.failure)

@@ -12,28 +12,26 @@ from onnx import TensorProto
 from trtbisect.bisect.made_up import INVALID_MODEL_KINDS
 from trtbisect.findings import Diagnosis, Findings, Workaround
 from trtbisect.fixes import families
-from trtbisect.fixes.default_shapes import with_larger_shapes
+from trtbisect.fixes.default_shapes import MOST_SHAPES, larger_shapes
 from trtbisect.fixes.equivalence import Agreement, Equivalence
-from trtbisect.fixes.failing_part import FailingPart, find_failing_part
+from trtbisect.fixes.failing_part import FailingPart, smallest_surroundings, source_keys
 from trtbisect.fixes.fix import Fix
 from trtbisect.fixes.matrix import settings_matrix
 from trtbisect.fixes.probe import Probed, Prober
+from trtbisect.fixes.rewriting import rewrites
 from trtbisect.fixes.setting_changes import with_ample_workspace
 from trtbisect.fixes.thresholds import largest_sizes, smallest_workspace
 from trtbisect.fixes.varied_inputs import Inputs
-from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.graph.bodies import inline_functions
+from trtbisect.graph.protos import all_nodes, called_functions, node_key
 from trtbisect.isolate.isolation import Isolation
-from trtbisect.report import labels
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_model
 from trtbisect.settings import Settings
-from trtbisect.text import listed
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import Verdict
 
 _FULL_BUILDS_PER_FAMILY = 2
-_MOST_SHAPES = 6
-_MOST_NAMES = 6
 
 
 def diagnose(
@@ -54,7 +52,7 @@ def diagnose(
         matrix = settings_matrix(prober, repro)
         diagnosis.matrix, diagnosis.needs = matrix.rows, matrix.needs
     with meter.during("workarounds"):
-        failing = find_failing_part(prober, source, built.graph, repro.graph)
+        failing = _failing_part(prober, source, built, repro)
         part = prober.trials.lowered(failing.part)
         prover = _Prover(diagnosis, prober, folder, failing, given)
         if prober.failure.kind in INVALID_MODEL_KINDS and prover.give_shapes():
@@ -69,13 +67,25 @@ def diagnose(
             prover.first_of(families.in_fp32(prober, failing))
             if prober.failure.stage != "parse" and prober.failure.kind not in ("unsupported", "shape"):
                 prover.first_of(families.fusion_breaks(prober, failing))
-            prover.first_of(families.rewrites(failing, prober.trials.runtime))
+            prover.first_of(rewrites(failing, declined := list[str]()))
+            findings.notes += declined
         by_precision = [change for change in matrix.cures if change.setting == "precision"]
         # TF32 is trtexec's default, and placeholder int8 ranges give an engine of no use.
         by_precision.sort(key=lambda change: change.value != "tf32")
         prover.first_of(families.from_change(change, toolchain) for change in by_precision if change.value != "int8")
     with meter.during("thresholds"):
         diagnosis.thresholds += largest_sizes(prober, built, part, repro)
+
+
+def _failing_part(prober: Prober, source: Candidate, built: Candidate, repro: Candidate) -> FailingPart:
+    """A fault in a local function is sought again with the functions inlined, since fixes work on nodes."""
+    keys = source_keys(source.graph, built.graph, repro.graph)
+    calls = [node for node in all_nodes(source.graph.nodes) if node_key(node) in keys]
+    if called_functions(source.graph.model, calls) and (inlined := inline_functions(source.graph)):
+        names = {node.name for node in all_nodes(repro.graph.nodes) if node.name}
+        if inner := [node_key(node) for node in all_nodes(inlined.nodes) if node.name in names]:
+            source, keys = source.with_graph(inlined), inner
+    return FailingPart(prober, source, smallest_surroundings(prober, source, keys), keys)
 
 
 class _Prover:
@@ -88,10 +98,9 @@ class _Prover:
         self._seen = {self._lowered(failing.part).digest}
 
     def give_shapes(self) -> bool:
-        for case in islice(with_larger_shapes(self._failing.whole), _MOST_SHAPES):
-            if self._prober.verify([case])[0].builds:
-                description = "Give shapes in place of the default of 1. These are an example; use your real ones."
-                self._diagnosis.cured_by_limits = self._prove(description, self._lowered(case), False)
+        for fix in islice(larger_shapes(self._failing.whole), MOST_SHAPES):
+            if fix.result and self._prober.verify([fix.result])[0].builds:
+                self._diagnosis.cured_by_limits = self._prove(fix.action, self._lowered(fix.result), False)
                 return True
         return False
 
@@ -116,25 +125,27 @@ class _Prover:
                 return
 
     def _cures_part(self, fix: Fix) -> bool:
-        fixed = fix.apply(self._failing.part)
+        fixed = self._failing.fixed_part(fix)
         if fixed is None or (case := self._lowered(fixed)).digest in self._seen:
             return False
         self._seen.add(case.digest)
         result = self._prober.probe_one(case)
         if not result.builds:
-            self._turn_down(self._describe(fix), "The failing nodes " + _outcome(result, "fail"), bool(fix.nodes))
+            description = fix.describe(self._failing.whole.graph)
+            self._turn_down(description, "The failing nodes " + _outcome(result, "fail"), bool(fix.nodes))
+            self._diagnosis.more_faults |= fix.result is not None and result.verdict is Verdict.FAILS_DIFFERENTLY
         return result.builds
 
     def _cures_whole(self, fix: Fix) -> bool:
-        case = fix.apply(self._failing.whole)
-        if case and self._prober.verify([case])[0].verdict is Verdict.FAILS:
-            fix = replace(fix, nodes=self._failing.everywhere(fix.nodes))
+        case = fix.of_whole(self._failing.whole)
+        if case and not fix.result and self._prober.verify([case])[0].verdict is Verdict.FAILS:
+            fix = replace(fix, nodes=self._failing.in_every_block(fix.nodes))
             case = fix.apply(self._failing.whole)
         if case is None:
             return False
-        description = self._describe(fix)
+        description = fix.describe(self._failing.whole.graph)
         if agreement := self._measure(fix, case):
-            if agreement.same is False or (agreement.same is None and fix.rewrites):
+            if agreement.same is False or (agreement.same is None and fix.result):
                 self._turn_down(description, _doubt(agreement), bool(fix.nodes))
                 return False
             description += _assurance(agreement, fix)
@@ -144,7 +155,7 @@ class _Prover:
         """None for a fix that cannot take the results further from those of the model as it is written."""
         whole, asked = self._failing.whole, case.settings
         equivalence = Equivalence(self._prober.trials.runtime, whole.graph, self._given)
-        if fix.rewrites:
+        if fix.result:
             return equivalence.of_rewrite(case.graph)
         if asked.bf16 > whole.settings.bf16 or asked.fp16 > whole.settings.fp16:
             return equivalence.of_precision(TensorProto.FLOAT16 if asked.fp16 else TensorProto.BFLOAT16)
@@ -154,6 +165,7 @@ class _Prover:
         (result,) = self._prober.verify([case])
         if not result.builds:
             self._turn_down(description, "The full model " + _outcome(result, "fails"), names_nodes)
+            self._diagnosis.more_faults |= result.verdict is Verdict.FAILS_DIFFERENTLY
             return False
         if not case.graph.file and case.content not in self._saved:
             self._saved[case.content] = f"private/workarounds/{len(self._saved) + 1}.onnx"
@@ -164,10 +176,6 @@ class _Prover:
 
     def _turn_down(self, description: str, outcome: str, names_nodes: bool) -> None:
         self._diagnosis.tried.append(Workaround(description, Settings(), None, False, outcome, names_nodes))
-
-    def _describe(self, fix: Fix) -> str:
-        nodes = (node for node in all_nodes(self._failing.whole.graph.nodes) if node_key(node) in fix.nodes)
-        return fix.action.replace("{nodes}", listed(list(map(labels.node_label, nodes)), _MOST_NAMES))
 
 
 def _doubt(agreement: Agreement) -> str:
@@ -180,7 +188,7 @@ def _doubt(agreement: Agreement) -> str:
 def _assurance(agreement: Agreement, fix: Fix) -> str:
     if agreement.same is None:
         return " What that does to the results could not be measured: check them."
-    if fix.rewrites:
+    if fix.result:
         return " The results are the same in onnxruntime."
     return f" In onnxruntime that moves the results by {agreement.deviation:.1g} of their largest value."
 

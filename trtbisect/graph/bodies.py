@@ -45,6 +45,12 @@ def inline_functions(graph: Graph) -> Graph | None:
     return graph.derive(model)
 
 
+def innermost(graph: Graph, keys: Collection[str]) -> list[str]:
+    """Those of these nodes that hold none of the others."""
+    nodes = (node for node in all_nodes(graph.nodes) if node_key(node) in keys)
+    return [node_key(node) for node in nodes if sum(node_key(inner) in keys for inner in all_nodes([node])) == 1]
+
+
 def control_flow_nodes(graph: Graph) -> Iterator[tuple[NodeAddress, NodeProto]]:
     for number, scope in enumerate(all_graphs(graph.model.graph)):
         yield from (((number, index), node) for index, node in enumerate(scope.node) if bodies(node))

@@ -38,6 +38,11 @@ def changed_part(before: Graph, after: Graph) -> ChangedPart | None:
     return ChangedPart(_part(before, old, fed, results, before), _part(after, new, fed, results, before), results)
 
 
+def changed_keys(graph: Graph, other: Graph) -> set[str]:
+    """Of the nodes of the main graph that `other` does not have as they are."""
+    return {graph.keys[index] for index in _only_in(graph, other)}
+
+
 def _only_in(graph: Graph, other: Graph) -> set[int]:
     shared = {node.SerializeToString() for node in other.nodes}
     altered = {name for name, tensor in graph.initializers.items() if other.initializers.get(name, tensor) != tensor}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,10 @@ _Inputs = tuple[tuple[int, Point] | None, ...]
 Memo = dict[object, "list[_Inferred] | None"]
 
 
+Refine = Callable[[NodeProto, Sequence[Fact | None], list[Fact]], list[Fact]]
+"""Improves on the facts of a node's outputs, given those of its inputs."""
+
+
 def is_random(node: NodeProto) -> bool:
     return node.op_type.startswith(("Bernoulli", "Dropout", "Multinomial", "Random"))
 
@@ -59,8 +63,10 @@ def node_signature(node: NodeProto) -> tuple[object, ...]:
 class Inference:
     """Works out `facts` for one model. `memo` may be shared by models with the same opsets and functions."""
 
-    def __init__(self, model: ModelProto, shapes: Mapping[str, ShapeRange], memo: Memo) -> None:
-        self._model, self._memo = model, memo
+    def __init__(
+        self, model: ModelProto, shapes: Mapping[str, ShapeRange], memo: Memo, refine: Refine = lambda *given: given[2]
+    ) -> None:
+        self._model, self._memo, self._refine = model, memo, refine
         self._whole: dict[object, tuple[list[list[_Inferred]], set[int]]] = {}
         self.facts = Facts((value.name, input_fact(value, shapes.get(value.name))) for value in model.graph.input)
         self.faults = 0
@@ -89,7 +95,7 @@ class Inference:
                 for body in bodies(node):
                     self.facts.update((value.name, input_fact(value, None)) for value in body.input)
                     self._walk(body)
-                outputs = self._plain(node, inputs, declared)
+                outputs = self._refine(node, inputs, self._plain(node, inputs, declared))
             self.facts.update(zip(node.output, outputs + [UNKNOWN] * len(node.output), strict=False))
 
     def _control_flow(self, node: NodeProto, inputs: list[Fact | None]) -> list[Fact]:

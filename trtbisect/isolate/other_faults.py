@@ -11,12 +11,14 @@ import onnx
 from trtbisect.bisect.made_up import INVALID_MODEL_KINDS
 from trtbisect.failure.model import Failure
 from trtbisect.graph.blame import blame_in
+from trtbisect.graph.bodies import innermost
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.isolate.baseline import build_whole
 from trtbisect.isolate.isolation import Isolation
+from trtbisect.isolate.places import Places
 from trtbisect.isolate.repro import Repro
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import ANY_FAILURE, Target
@@ -32,11 +34,21 @@ def other_faults(
     first: Repro,
     save: Callable[..., Path],
     note: Callable[[str], None],
+    found: Callable[[int, frozenset[str]], None],
 ) -> Iterator[tuple[int, Repro]]:
-    """Each further distinct fault, numbered from 2. `save(case, fault=number)` writes its model."""
-    known, rest, repro, seen_again = [first.failure], model, first, False
+    """Each further distinct fault, numbered from 2. `save(case, fault=number)` writes its model.
+
+    `found` is told the keys of the nodes that have a fault, by its number, maybe in several calls.
+    """
+    known, rest, repro, number = [first.failure], model, first, 1
     for _ in range(_MOST_ROUNDS):
-        smaller = _without_fault(rest, repro.case, repetitions=seen_again)
+        graph = rest.graph
+        keys = {node_key(node) for node in all_nodes(repro.case.graph.nodes)}
+        keys.update(graph.keys[index] for index in culprits(graph, repro.case.graph))
+        with isolation.trials.meter.during("places"):
+            places = Places(isolation.trials, rest, repro.failure).of(innermost(graph, keys))
+        found(number, places)
+        smaller = _without(rest, places)
         if smaller is None:
             return
         with isolation.trials.meter.during("baseline"):
@@ -49,13 +61,14 @@ def other_faults(
         if _may_come_from_a_guessed_type(failure, rest.graph, model.graph):
             note(_NOT_KNOWN)
             return
-        seen_again = any(Target(earlier, model.graph.names).matches(failure) for earlier in known)
-        if seen_again:
+        targets = (Target(earlier, model.graph.names) for earlier in known)
+        number = next((n for n, target in enumerate(targets, 1) if target.matches(failure)), len(known) + 1)
+        if number <= len(known):
             repro = isolation.isolate(rest, trial)
         else:
             known.append(failure)
-            repro = isolation.isolate(rest, trial, save=partial(save, fault=len(known)))
-            yield len(known), repro
+            repro = isolation.isolate(rest, trial, save=partial(save, fault=number))
+            yield number, repro
     note(f"--all stopped after {_MOST_ROUNDS} rounds; the model may have further faults.")
 
 
@@ -77,17 +90,9 @@ def culprits(graph: Graph, repro: Graph) -> list[int]:
     return found or [index for index, node in enumerate(graph.nodes) if (node.domain, node.op_type) in functions]
 
 
-def with_repetitions(graph: Graph, nodes: list[int]) -> list[int]:
-    """The nodes, and those that play the same part in other blocks."""
-    contexts = Locality(graph).contexts
-    wanted = {contexts[index] for index in nodes if index in contexts}
-    return sorted({*nodes, *(index for index, context in contexts.items() if context in wanted)})
-
-
-def _without_fault(model: Candidate, repro: Candidate, *, repetitions: bool) -> Candidate | None:
+def _without(model: Candidate, keys: frozenset[str]) -> Candidate | None:
     graph = model.graph
-    nodes = culprits(graph, repro.graph)
-    removed = set(with_repetitions(graph, nodes) if repetitions else nodes)
+    removed = {i for i, node in enumerate(graph.nodes) if any(node_key(inner) in keys for inner in all_nodes([node]))}
     locality = Locality(graph)
     kept = locality.supported([index for index in locality.data_nodes if index not in removed], fold=False) - removed
     rest = cut(graph, kept, idle=False) if removed else None

@@ -7,8 +7,10 @@ from dataclasses import asdict
 from trtbisect.failure.advice import next_step
 from trtbisect.files import Json
 from trtbisect.findings import Diagnosis, Findings, Workaround
+from trtbisect.graph.origin import origin
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.isolate.repro import Repro
+from trtbisect.report.labels import inventory
 from trtbisect.settings import Settings
 from trtbisect.settings.releases import spell_flags
 from trtbisect.trials.meter import Meter
@@ -20,6 +22,11 @@ _MOST_LISTED_NODES = 200
 def fault_folder(number: int) -> str:
     """Where the files of the `number`th fault go; the first is the main one."""
     return f"faults/{number}"
+
+
+def bug_folder(number: int) -> str:
+    """The same, for a bug of TensorRT that `fix` met."""
+    return f"bugs/{number}"
 
 
 def report_document(findings: Findings, meter: Meter) -> Json:
@@ -41,6 +48,7 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         **_attribution(findings, 1),
         "next_step": _attribution(findings, 1)["next_step"] or (failure and next_step(failure)),
         "repro": repro and _repro(repro, "repro.onnx", anonymous.get(1), version),
+        **_places(findings, 1),
         "anonymous": bool(anonymous),
         "nearest": findings.nearest and {"model": "nearest/repro.onnx", "difference": findings.nearest},
         "needs": diagnosis.needs,
@@ -50,11 +58,13 @@ def report_document(findings: Findings, meter: Meter) -> Json:
         ],
         "thresholds": [asdict(threshold) for threshold in diagnosis.thresholds],
         "workarounds": [_workaround(workaround, version) for workaround in diagnosis.workarounds],
+        "more_faults": diagnosis.more_faults,
         "tried": [_workaround(workaround, version) for workaround in diagnosis.tried],
         "other_faults": [
             {
                 "failure": other.failure.to_json(),
                 **_attribution(findings, number),
+                **_places(findings, number),
                 "repro": _repro(other, f"{fault_folder(number)}/repro.onnx", anonymous.get(number), version),
             }
             for number, other in enumerate(findings.other_faults, 2)
@@ -71,30 +81,40 @@ def _attribution(findings: Findings, fault: int) -> Json:
     return {"at_fault": at_fault, "next_step": None}
 
 
+def _places(findings: Findings, fault: int) -> Json:
+    nodes, repros = findings.places.get(fault), [findings.repro, *findings.other_faults]
+    repro = repros[fault - 1]
+    if not (nodes and repro):
+        return {"inventory": None, "places": []}
+    return {"inventory": inventory(repro.case.graph, nodes), "places": [node.name for node in nodes]}
+
+
 def _repro(repro: Repro, model: str, anonymous_settings: Settings | None, version: str | None) -> Json:
     nodes = list(all_nodes(repro.case.graph.nodes))[:_MOST_LISTED_NODES]
     return {
         "model": model,
         "nodes": repro.case.graph.node_count,
         "minimal": repro.minimal,
-        **_flags(anonymous_settings or repro.case.settings, version),
+        **spelled_flags(anonymous_settings or repro.case.settings, version),
         "confirmed": repro.confirmed,
         "failed": repro.failed,
         "attempts": repro.attempts,
         "weak_identity": repro.failure.weak,
         "failure": repro.failure.to_json(),
-        "node_list": [{"name": node.name, "op": node.op_type, "output": node_key(node)} for node in nodes],
+        "node_list": [
+            {"name": node.name, "op": node.op_type, "output": node_key(node), "source": origin(node)} for node in nodes
+        ],
     }
 
 
-def _flags(settings: Settings, version: str | None) -> Json:
+def spelled_flags(settings: Settings, version: str | None) -> Json:
     return {"flags": settings.flags(), "trtexec_flags": spell_flags(settings, version)}
 
 
 def _workaround(workaround: Workaround, version: str | None) -> Json:
     return {
         "description": workaround.description,
-        **_flags(workaround.settings, version),
+        **spelled_flags(workaround.settings, version),
         "model": workaround.model,
         "verified": workaround.verified,
         "outcome": workaround.outcome,

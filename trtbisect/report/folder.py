@@ -15,7 +15,8 @@ from trtbisect.errors import InputError
 DATA_FILES = ("inputs.npz", "expected.npz")
 _REPRO_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", *DATA_FILES)
 _BUNDLE_FILES = ("issue.md", "report.html", "bundle.zip")
-_RESULT_FOLDERS = ("faults", "nearest", "private/workarounds", "private/real")
+_FIXED_FILES = ("fixed.onnx", "fixed.onnx.data", "partial.onnx", "partial.onnx.data")
+_RESULT_FOLDERS = ("stages", "bugs", "faults", "nearest", "private/workarounds", "private/real")
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ class Folder:
 
     def set_results_aside(self) -> None:
         """Makes room for a new run. A finished one is moved to private/earlier/, in place of the one before it."""
-        if (self.root / "bundle.zip").exists():
+        if any((self.root / name).exists() for name in ("bundle.zip", "fixed.onnx", "stages")):
             shutil.rmtree(earlier := self.private / "earlier", ignore_errors=True)
-            for name in ("report.json", "private/names.json", *_BUNDLE_FILES, *_REPRO_FILES, *_RESULT_FOLDERS):
+            files = ("report.json", "private/names.json", *_BUNDLE_FILES, *_REPRO_FILES, *_FIXED_FILES)
+            for name in (*files, *_RESULT_FOLDERS):
                 if (self.root / name).exists():
                     (earlier / name).parent.mkdir(parents=True, exist_ok=True)
                     (self.root / name).rename(earlier / name)
@@ -56,7 +58,7 @@ class Folder:
 
     def clear_results(self) -> None:
         self.name_map.unlink(missing_ok=True)
-        for name in (*_BUNDLE_FILES, *_REPRO_FILES):
+        for name in (*_BUNDLE_FILES, *_REPRO_FILES, *_FIXED_FILES):
             (self.root / name).unlink(missing_ok=True)
         for name in _RESULT_FOLDERS:
             shutil.rmtree(self.root / name, ignore_errors=True)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection, Sequence
 
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
+from trtbisect.findings import NamedNode
 from trtbisect.graph.facts import MAX, MIN
 from trtbisect.graph.index import Graph
+from trtbisect.graph.origin import origin
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.text import clipped, counted, listed
 
@@ -63,6 +66,21 @@ def attribute_value(node: NodeProto, attribute: AttributeProto) -> str:
 
 def node_label(node: NodeProto) -> str:
     return node.name or node_key(node)
+
+
+def named_nodes(graph: Graph, keys: Collection[str]) -> list[NamedNode]:
+    nodes = (node for node in all_nodes(graph.nodes) if node_key(node) in keys)
+    return [NamedNode(node_label(node), node.op_type, origin(node)) for node in nodes]
+
+
+def inventory(repro: Graph | None, nodes: Sequence[NamedNode]) -> str:
+    """Such as "NonZero, 21 places", for all the nodes that have the fault which the repro shows once."""
+    everywhere = Counter(node.op for node in nodes)
+    once = Counter(node.op_type for node in all_nodes(repro.nodes)) if repro else Counter[str]()
+    places = min((max(1, count // (once[op] or 1)) for op, count in everywhere.items()), default=1)
+    return (
+        f"{listed(list(everywhere), _MOST_OPERATORS).replace(', ', ' + ') or 'The model'}, {counted(places, 'place')}"
+    )
 
 
 def operators(graph: Graph) -> str:

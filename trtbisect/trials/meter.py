@@ -16,13 +16,15 @@ class OutOfTime(Exception):
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a reduction stands."""
+    """Where a run stands."""
 
     phase: str
     nodes: int | None
     """Nodes left; None until the model is read."""
     builds: int
     seconds: float
+    news: str = ""
+    """What `fix` has just done. It is told once."""
 
 
 @dataclass
@@ -82,6 +84,10 @@ class Meter:
                 self.history.append((self.seconds, nodes))
                 self._tell()
 
+    def announce(self, news: str) -> None:
+        with self._lock:
+            self._tell(news)
+
     def _switch(self, phase: str) -> str:
         with self._lock:
             outer, now = self.phase, time.monotonic()
@@ -90,8 +96,8 @@ class Meter:
             self._tell()
         return outer
 
-    def _tell(self) -> None:
+    def _tell(self, news: str = "") -> None:
         if self._listener:
             self._listener(
-                Progress(self.phase, self.history[-1][1] if self.history else None, self.builds, self.seconds)
+                Progress(self.phase, self.history[-1][1] if self.history else None, self.builds, self.seconds, news)
             )

@@ -32,6 +32,8 @@ class Pending:
     future: Future[Trial]
     cancel: threading.Event
     timeout: float | None
+    is_fresh: bool
+    """It is built in this run, and in a process of its own."""
 
     def answers(self, timeout: float | None) -> bool:
         """Whether this build, finished or not, can stand for one with the given limit."""
@@ -111,7 +113,9 @@ class Trials:
         cancel = threading.Event()
         future: Future[Trial] = Future()
         stored = self.journal.find(key, timeout) if self._recalls and not attempt else None
+        is_fresh = how.fresh
         if stored and _is_lasting(trial := Trial.of(stored, candidate.graph.names)):
+            is_fresh = False
             self.meter.count_reuse()
             self._recalled.add(key)
             future.set_result(trial)
@@ -119,7 +123,7 @@ class Trials:
             if not attempt:
                 self._recalled.discard(key)
             future = self._threads.submit(self._run, candidate, how, None if attempt else key, self.meter.phase, cancel)
-        self._pending[key, attempt] = pending = Pending(future, cancel, timeout)
+        self._pending[key, attempt] = pending = Pending(future, cancel, timeout, is_fresh)
         return pending
 
     def build(self, candidate: Candidate, **conditions: Any) -> Trial:

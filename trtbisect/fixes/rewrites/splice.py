@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -169,6 +169,8 @@ class Rewritten:
     keys: frozenset[str]
     """Of the nodes that it applied to."""
     remarks: tuple[str, ...]
+    made: Mapping[str, str] = field(default_factory=dict)
+    """For the key of each new node, that of the node which it was made for."""
 
 
 Edit = Callable[[Splice, NodeProto], bool]
@@ -199,6 +201,7 @@ class Rewrite:
         model, splice = copied(graph.model), Splice(graph, runtime)
         model.ir_version = max(model.ir_version, 4)
         done, gone, aliases, remarks = set[str](), set[str](), dict[str, str](), list[str]()
+        made: dict[str, str] = {}
 
         def edit_scope(scope: GraphProto) -> None:
             nodes, added = [copied(node) for node in scope.node], dict[str, list[NodeProto]]()
@@ -210,6 +213,7 @@ class Rewrite:
                             added[key] = splice.nodes
                             scope.initializer.extend(splice.weights)
                             done.add(key)
+                            made.update(dict.fromkeys(map(node_key, all_nodes(splice.nodes)), key))
                             gone.update(splice.removed)
                             aliases.update(splice.aliases)
                             remarks.extend(splice.remarks)
@@ -224,7 +228,7 @@ class Rewrite:
         edit_scope(model.graph)
         if done:
             _settle(model.graph, aliases)
-        return Rewritten(graph.derive(model) if done else None, frozenset(done), tuple(dict.fromkeys(remarks)))
+        return Rewritten(graph.derive(model) if done else None, frozenset(done), tuple(dict.fromkeys(remarks)), made)
 
 
 def rewrite(action: str, *operators: str, exact: bool = True) -> Callable[[Edit], Rewrite]:

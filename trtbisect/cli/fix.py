@@ -1,0 +1,127 @@
+"""trtbisect fix"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtbisect import api
+from trtbisect.cli import reduce as main
+from trtbisect.cli.progress import showing_progress
+from trtbisect.cli.rows import Row, print_rows
+from trtbisect.cli.summary import AT_FAULT, builder_rows, print_summary
+from trtbisect.files import Json
+from trtbisect.settings.parse import parse_flags
+from trtbisect.text import clipped, counted, listed
+
+_MOST_NAMES = 4
+_LONGEST_CAUSE = 240
+
+
+def fix(
+    context: typer.Context,
+    arguments: main.ModelAndFlags = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="[default: trtbisect-out/MODEL-fix]")
+    ] = None,
+    freeze: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=V,V", help="Make this input a constant. Repeatable.")
+    ] = None,
+    approximate: Annotated[bool, typer.Option("--approximate", help="Allow steps that change the results.")] = False,
+    split: Annotated[bool, typer.Option("--split", help="Leave the nodes without a cure to onnxruntime.")] = False,
+    load_inputs: main.LoadInputs = None,
+    python: main.Python = None,
+    trtexec: main.Trtexec = None,
+    check: main.Check = None,
+    fail_regex: main.FailRegex = None,
+    fail_code: main.FailCode = None,
+    timeout: main.Timeout = None,
+    budget: main.Budget = None,
+    jobs: main.Jobs = None,
+    repeat: main.Repeat = 1,
+    anonymize: main.Anonymize = False,
+    as_json: main.AsJson = False,
+) -> None:
+    """Rewrite what TensorRT refuses, until the model builds."""
+    parse_flags(arguments or [], also_known=main.own_flags(context))
+    with showing_progress() as listener:
+        result = api.fix(
+            None,
+            arguments or [],
+            output=output,
+            freeze=freeze or (),
+            approximate=approximate,
+            split=split,
+            load_inputs=load_inputs,
+            python=python,
+            trtexec=trtexec,
+            check=check,
+            fail_regex=fail_regex or (),
+            fail_codes=fail_code or (),
+            timeout=timeout,
+            budget=budget,
+            jobs=jobs,
+            repeat=repeat,
+            anonymize=anonymize,
+            progress=listener,
+        )
+    report = result.report
+    if as_json:
+        print(json.dumps(report, indent=2))
+    elif report["fix"] is None:
+        print_summary(result, check)
+    else:
+        from trtbisect.report.fix_report import headline
+
+        effort = f"{counted(report['stats']['builds'], 'build')}, {report['stats']['seconds']:.1f} s"
+        rows = (*builder_rows(report, check), *_rows(report, result.directory))
+        print_rows(f"{headline(report)} ({effort}).", rows, "yellow" if result.status == "blocked" else "green")
+    raise typer.Exit(result.exit_code)
+
+
+def _rows(report: Json, folder: Path) -> Iterator[Row]:
+    from trtbisect.report.fix_report import command
+
+    fix = report["fix"]
+    for number, step in enumerate(fix["steps"], 1):
+        lines = [step["description"] + " The results change." * (not step["exact"]), *_details(step)]
+        yield f"Step {number}", "\n".join(lines)
+    for left in fix["left_to_onnxruntime"]:
+        yield "No cure", "\n".join([left["inventory"], *_details(left)])
+    if fix["stages"] or fix["partial"]:
+        yield "Results", _results(fix)
+    for number, stage in enumerate(fix["stages"], 1):
+        model = folder / stage["model"]
+        how = f"{model}, in onnxruntime ({counted(stage['nodes'], 'node')})"
+        label = f"Stage {number}" if len(fix["stages"]) > 1 else "Build"
+        yield label, command(report, model, stage["trtexec_flags"]) if stage["runs_on"] == "tensorrt" else how
+    for obstacle in fix["remaining"]:
+        names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" * bool(obstacle["nodes"])
+        yield "Remains", "\n".join([obstacle["inventory"] + names, *_details(obstacle)])
+        yield "At fault", AT_FAULT[obstacle["at_fault"]]
+        yield "Next", obstacle["next_step"]
+    if fix["partial"]:
+        yield "So far", str(folder / fix["partial"]["model"])
+    for bug in fix["bugs"]:
+        yield (
+            "TensorRT bug",
+            f"{clipped(bug['cause'], _LONGEST_CAUSE)}\nSend {folder / (bug['bundle'] or bug['repro'])}",
+        )
+    if fix["status"] != "builds":
+        yield "Report", str(folder / "report.html")
+    yield from (("Note", note) for note in report["notes"])
+
+
+def _details(item: Json) -> Iterator[str]:
+    if item["nodes"]:
+        yield f"TensorRT: {clipped(' '.join(item['cause'].split()), _LONGEST_CAUSE)}"
+    yield from (f"From {source}" for source in item["sources"][:_MOST_NAMES])
+
+
+def _results(fix: Json) -> str:
+    if fix["deviation"] is None:
+        return "Not measured: nothing here runs the original repeatably. Check them yourself."
+    measured = f"in onnxruntime they differ by at most {fix['deviation']:.2g} of an output's largest value."
+    return f"The same up to rounding: {measured}" if fix["exact"] else f"Approximate: {measured}"

@@ -1,0 +1,1 @@
+"""`trtbisect fix`: one fix after another, until the model builds."""

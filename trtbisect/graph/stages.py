@@ -1,0 +1,168 @@
+"""A model as stages that run one after the other, with some nodes outside TensorRT."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnx import ModelProto, ValueInfoProto, helper
+
+from trtbisect.graph.bounds import with_bounds
+from trtbisect.graph.cut import describe
+from trtbisect.graph.facts import GUESSED_SIZES, MAX, MIN, OPT
+from trtbisect.graph.index import Graph
+from trtbisect.graph.inference import Inference, is_random
+from trtbisect.graph.locality import Locality
+from trtbisect.graph.protos import all_nodes, called_functions, node_key
+from trtbisect.settings import ShapeRange
+
+
+@dataclass(frozen=True)
+class Stage:
+    graph: Graph
+    in_tensorrt: bool
+
+
+def stages(graph: Graph, outside: Collection[str], unbounded: Collection[str] = ()) -> list[Stage]:
+    """The fewest stages that keep out the nodes with these keys. `unbounded` tensors enter no TensorRT stage."""
+    return _Partition(graph, outside, unbounded).stages() if outside else [Stage(graph, True)]
+
+
+class _Partition:
+    def __init__(self, graph: Graph, outside: Collection[str], unbounded: Collection[str]) -> None:
+        self._graph, self._unbounded = graph, unbounded
+        self._facts = Inference(graph.model, graph.shapes, {}, with_bounds).facts
+        self._outside = {
+            index
+            for index, node in enumerate(graph.nodes)
+            if any(node_key(inner) in outside for inner in all_nodes([node]))
+        }
+
+    def stages(self) -> list[Stage]:
+        while more := self._stranded(levels := self._levels()):
+            self._outside |= more
+        graph, used = self._graph, sorted(set(levels.values()))
+        members = [self._with_support(index for index in levels if levels[index] == level) for level in used]
+        written = [{name for index in nodes for name in graph.nodes[index].output} for nodes in members]
+        read = [
+            dict.fromkeys(name for index in nodes for name in graph.reads[index] if name not in own)
+            for nodes, own in zip(members, written, strict=True)
+        ]
+        stored = [name for name in graph.outputs if name not in graph.producer]
+        read[0] |= dict.fromkeys([*(name for name in graph.inputs if name not in graph.consumers), *stored])
+        wanted, result = {*graph.outputs, *(name for names in read for name in names)}, []
+        for number, level in enumerate(used):
+            own = (
+                name for index in members[number] if levels.get(index) == level for name in graph.nodes[index].output
+            )
+            outputs = [name for name in own if name in wanted] + stored * (number == 0)
+            if outputs:
+                result.append(
+                    Stage(self._export(members[number], read[number], outputs, level % 2 == 0), level % 2 == 0)
+                )
+        return result
+
+    @cached_property
+    def _support(self) -> set[int]:
+        """Weights and shapes are prepared anew in each stage, since TensorRT must know them when it builds."""
+        graph = self._graph
+        return {
+            index
+            for index in Locality(graph).support
+            if not is_random(graph.nodes[index]) and graph.outputs.keys().isdisjoint(graph.nodes[index].output)
+        }
+
+    def _with_support(self, nodes: Iterable[int]) -> list[int]:
+        graph, kept = self._graph, set(nodes)
+        waiting = list(kept)
+        while waiting:
+            for source in map(graph.producer.get, graph.reads[waiting.pop()]):
+                if source is not None and source in self._support and source not in kept | self._outside:
+                    kept.add(source)
+                    waiting.append(source)
+        return sorted(kept)
+
+    def _levels(self) -> dict[int, int]:
+        """Each node as early as can be: in an even level for TensorRT, or in an odd one."""
+        graph, levels = self._graph, dict[int, int]()
+        for index, names in enumerate(graph.reads):
+            level = max((levels[graph.producer[name]] for name in names if name in graph.producer), default=0)
+            levels[index] = level + (level + (index in self._outside)) % 2
+        return {index: level for index, level in levels.items() if index in self._outside or index not in self._support}
+
+    def _stranded(self, levels: dict[int, int]) -> set[int]:
+        """The nodes that must also leave, since an engine can take no input of unknown size, and give no sequence."""
+        graph, stranded = self._graph, set[int]()
+        for level in set(levels.values()):
+            members = set(self._with_support(index for index in levels if levels[index] == level))
+            for index in members:
+                for name in graph.reads[index]:
+                    if (source := graph.producer.get(name)) is not None and source not in members:
+                        if level % 2 == 0 and self._sizes(name) is None:
+                            stranded.add(index)
+                        if not self._facts[name].elem_type:
+                            stranded.add(source)
+        return stranded - self._outside
+
+    def _sizes(self, name: str) -> list[tuple[int, ...]] | None:
+        """For each axis, its size at each point."""
+        graph, fact = self._graph, self._facts[name]
+        if not fact.elem_type or fact.type_guessed or name in self._unbounded:
+            return None
+        if not fact.guessed and GUESSED_SIZES not in fact.sizes:
+            return fact.sizes
+        proven = graph.proof.dims.get(name)
+        if proven is None or not all(isinstance(size, int) or size in self._symbols for size in proven):
+            return None
+        return [(size,) * 4 if isinstance(size, int) else self._symbols[size][1] for size in proven]
+
+    @cached_property
+    def _symbols(self) -> dict[object, tuple[str, tuple[int, ...]]]:
+        """The name and the sizes of each dynamic dimension of the model's inputs."""
+        graph = self._graph
+        return {
+            size: (dim.dim_param, sizes)
+            for name, value in graph.inputs.items()
+            for size, dim, sizes in zip(
+                graph.proof.dims.get(name) or (),
+                value.type.tensor_type.shape.dim,
+                graph.facts[name].sizes,
+                strict=False,
+            )
+            if isinstance(size, str)
+        }
+
+    def _declared(self, name: str, is_profiled: bool = False) -> ValueInfoProto:
+        """TensorRT takes dimensions of one name to be equal, so they share one only by proof."""
+        graph, fact, sizes = self._graph, self._facts[name], self._sizes(name)
+        if name in graph.outputs and not is_profiled:
+            return graph.outputs[name]
+        if not fact.elem_type:
+            return describe(name, fact)
+        proven = graph.proof.dims.get(name) or [None] * len(sizes or fact.dims)
+        dims: list[int | str] = []
+        for axis, size in enumerate(proven):
+            if is_profiled and sizes and len(set(sizes[axis])) == 1:
+                size = sizes[axis][0]
+            symbol = self._symbols[size][0] if size in self._symbols else ""
+            dims.append(size if isinstance(size, int) else symbol or f"{name}_dim{axis}")
+        return helper.make_tensor_value_info(name, fact.elem_type, dims)
+
+    def _export(self, nodes: list[int], read: Collection[str], outputs: list[str], in_tensorrt: bool) -> Graph:
+        graph, source = self._graph, self._graph.model
+        model = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
+        target, ranges = model.graph, []
+        target.name = source.graph.name or "graph"
+        target.node.extend(graph.nodes[index] for index in nodes)
+        model.functions.extend(called_functions(source, target.node))
+        target.input.extend(value for name, value in graph.inputs.items() if name in read)
+        target.initializer.extend(tensor for name, tensor in graph.initializers.items() if name in read)
+        target.sparse_initializer.extend(s for s in source.graph.sparse_initializer if s.values.name in read)
+        for name in (name for name in read if name in graph.producer):
+            target.input.append(self._declared(name, in_tensorrt))
+            if (sizes := self._sizes(name)) and any(len(set(axis)) > 1 for axis in sizes):
+                at = [[axis[point] for point in (MIN, OPT, MAX)] for axis in sizes]
+                ranges.append(ShapeRange(name, tuple(map(min, at)), tuple(s[OPT] for s in at), tuple(map(max, at))))
+        target.output.extend(map(self._declared, outputs))
+        return graph.derive(model, ranges)

@@ -1,0 +1,112 @@
+"""The report.json and report.html of `trtbisect fix`."""
+
+from __future__ import annotations
+
+import math
+
+from trtbisect.files import Json, write_file, write_json
+from trtbisect.findings import Findings, NamedNode, Repaired
+from trtbisect.report.commands import shell, trtexec_name
+from trtbisect.report.document import report_document, spelled_flags
+from trtbisect.report.folder import Folder
+from trtbisect.report.pages import templates
+from trtbisect.settings import Settings
+from trtbisect.text import counted
+from trtbisect.trials.meter import Meter
+
+
+def write_fix_report(findings: Findings, result: Repaired, meter: Meter, folder: Folder) -> Json:
+    """A broken machine leaves the results of the run before as they are."""
+    findings.failure = result.first_failure
+    report, path = report_document(findings, meter), folder.root / "report.json"
+    if findings.status == "environment":
+        report["fix"] = None
+        if path.exists():
+            return report | {"notes": [*findings.notes, f"{folder.root} still has the results of the run before."]}
+    else:
+        version = findings.toolchain.version if findings.toolchain else None
+        report |= {"status": result.status, "fix": _document(result, version)}
+        first: Json = next(iter(report["fix"]["remaining"]), {})
+        report |= {"at_fault": first.get("at_fault"), "next_step": first.get("next_step")}
+        page = templates().get_template("fix.html")
+        write_file(folder.root / "report.html", page.render(report=report, headline=headline(report), command=command))
+    write_json(path, report)
+    return report
+
+
+def headline(report: Json) -> str:
+    fix = report["fix"]
+    steps = counted(len(fix["steps"]), "step")
+    if fix["status"] == "builds":
+        return "The model builds as it is: nothing to fix"
+    if fix["status"] == "fixed":
+        return f"Fixed in {steps}: the model builds"
+    if fix["status"] == "split":
+        return f"Split into {len(fix['stages'])} stages after {steps}: each one for TensorRT builds"
+    return f"Blocked after {steps}: the model does not build yet"
+
+
+def command(report: Json, model: object, flags: list[str]) -> str:
+    return shell([trtexec_name(report["tensorrt"]["product"]), f"--onnx={model}", *flags])
+
+
+def _document(result: Repaired, version: str | None) -> Json:
+    return {
+        "status": result.status,
+        "exact": result.is_exact,
+        "deviation": _number(result.deviation),
+        "stages": [
+            {
+                "model": stage.file,
+                "runs_on": "onnxruntime" if stage.settings is None else "tensorrt",
+                **spelled_flags(stage.settings or Settings(), version),
+                "nodes": stage.nodes,
+            }
+            for stage in result.stages
+        ],
+        "steps": [
+            {
+                "description": step.description,
+                "cause": step.cause,
+                **_nodes(step.nodes),
+                "exact": step.exact,
+                "deviation": _number(step.deviation),
+            }
+            for step in result.steps
+        ],
+        "remaining": [
+            {
+                "inventory": obstacle.inventory,
+                "cause": obstacle.cause,
+                **_nodes(obstacle.nodes),
+                "at_fault": obstacle.at_fault,
+                "next_step": "\n".join(filter(None, [result.split_offer, obstacle.next_step])),
+                "options": ["--split"] * bool(result.split_offer) + obstacle.options,
+            }
+            for obstacle in result.remaining
+            if result.status != "split"
+        ],
+        "left_to_onnxruntime": [
+            {"inventory": obstacle.inventory, "cause": obstacle.cause, **_nodes(obstacle.nodes)}
+            for obstacle in result.remaining
+            if result.status == "split"
+        ],
+        "partial": result.partial and {"model": "partial.onnx", **spelled_flags(result.partial, version)},
+        "bugs": [
+            {
+                "cause": bug.cause,
+                "repro": f"{bug.folder}/repro.onnx",
+                "bundle": f"{bug.folder}/bundle.zip" if bug.has_bundle else None,
+            }
+            for bug in result.bugs
+        ],
+    }
+
+
+def _nodes(nodes: list[NamedNode]) -> Json:
+    sources = dict.fromkeys(node.source for node in nodes if node.source)
+    return {"nodes": [node.name for node in nodes], "sources": list(sources)}
+
+
+def _number(value: float | None) -> float | None:
+    return value if value is None or math.isfinite(value) else None

@@ -1,0 +1,141 @@
+"""What is computed on the elements that a mask selects can be computed on all of them, and selected afterwards."""
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from trtbisect.fixes.rewrites.all_positions import AllPositions, Content, Twin
+from trtbisect.fixes.rewrites.shaping import ints, joined, operand, padded, sizes_of, sliced
+from trtbisect.fixes.rewrites.splice import Splice, rewrite
+from trtbisect.fixes.rewrites.working_axes import working_axes
+from trtbisect.graph.protos import all_graphs, attributes, bodies, is_op, names_read, node_key
+
+_NEUTRAL = {"ReduceSum": 0, "ReduceMean": 0, "ReduceProd": 1, "ReduceMax": -np.inf, "ReduceMin": np.inf}
+
+
+@rewrite("Compute on all positions and select with Where, in the place of {nodes}.", "NonZero", "Compress")
+def select_instead_of_masking(splice: Splice, node: NodeProto) -> bool:
+    scopes = all_graphs(splice.graph.model.graph)
+    scope = next(scope for scope in scopes if node_key(node) in map(node_key, scope.node))
+    dense = AllPositions(splice, node.input[-1])
+    if not all(_visit(dense, other) for other in scope.node) or any(map(splice.is_result, dense.twins)):
+        return False
+    splice.remarks.append("What ran on the elements that a mask selects now runs on all of them.")
+    return node.output[0] in dense.twins
+
+
+def _visit(dense: AllPositions, node: NodeProto) -> bool:
+    """False if the node needs the selected rows as they are."""
+    splice, reads, result = dense.splice, names_read(node), node_key(node)
+    has_rows, has_count = (any(name in twins for name in reads) for twins in (dense.twins, dense.sizes))
+    held = dense.proof.sizes_held.get(result)
+    holds_count = held is not None and any(map(dense.varies, held.flat))
+    if bodies(node) or not is_op(node, node.op_type):
+        return not has_rows
+    if node.op_type in ("NonZero", "Compress") and not has_rows:
+        if dense.proof.selection(node.input[-1])[1] != dense.count:
+            return True
+        splice.removed.add(result)
+        return dense.start(node)
+    if node.op_type == "ReduceSum" and holds_count and not has_rows:
+        ones = splice.op("Cast", splice.op("Size", node.input[0]), to=splice.elem_type(result))
+        dense.sizes[result] = splice.op("Reshape", ones, ints(*[1] * len(splice.dims(result) or ())))
+        return True
+    if not has_rows and not has_count:
+        return True
+    if held is not None:
+        return _resolve_sizes(dense, node, holds_count=holds_count)
+    if dense.follow(node) or not has_rows:
+        return True
+    splice.removed.add(result)
+    if any(dense.twins[name].content is not Content.ROWS for name in reads if name in dense.twins):
+        return False
+    return _scatter(dense, node) if node.op_type == "ScatterND" else node.op_type in _NEUTRAL and _reduce(dense, node)
+
+
+def _resolve_sizes(dense: AllPositions, node: NodeProto, *, holds_count: bool) -> bool:
+    splice, result = dense.splice, node.output[0]
+    if node.input[0] in dense.twins and node.op_type not in ("Shape", "Size"):
+        return False
+    (twin,) = dense.copy(node)
+    if not holds_count:
+        splice.removed.add(result)
+        known = dense.proof.small_value(result)
+        splice.op("Identity", twin if known is None else known, into=result)
+        return True
+    dense.sizes[result] = twin
+    if node.input[0] in dense.twins:  # What uses the count as a number, such as a mean, still gets the real one.
+        splice.removed.add(result)
+        counts = np.asarray(np.frompyfunc(dense.varies, 1, 1)(dense.proof.sizes_held[result]), bool)
+        splice.op("Where", counts, _selected(dense, twin), twin, into=result)
+    return True
+
+
+def _selected(dense: AllPositions, size: str) -> str:
+    """The share of a twin's size that the original has."""
+    op = dense.splice.op
+    total = op("Squeeze", op("Max", dense.total, ints(1)), axes=[0])
+    count = op("ReduceSum", op("Cast", dense.flat_mask, to=TensorProto.INT64), keepdims=0)
+    return op("Mul", op("Div", size, total), count)
+
+
+def _scatter(dense: AllPositions, node: NodeProto) -> bool:
+    splice, (data, indices, updates) = dense.splice, node.input
+    places, dims, settings = dense.twins.get(indices), splice.dims(data), attributes(node)
+    if data in dense.twins or not places or not dims or not isinstance(depth := places.dims[-1], int):
+        return False
+    twin = dense.twins.get(updates)
+    if places.axis if twin is None else (twin.axis, twin.rows) != (places.axis, places.rows):
+        return False
+    values = twin.name if twin else _dealt_out(dense, updates, places, len(places.dims) - 1 + len(dims) - depth)
+    if (mask := dense.mask_of(indices, data)) and settings.get("reduction", b"none") == b"none":
+        if splice.elem_type(mask) != TensorProto.BOOL:
+            mask = splice.op("Cast", mask, to=TensorProto.BOOL)
+        if depth < len(dims):
+            mask = splice.op("Unsqueeze", mask, axes=list(range(depth, len(dims))))
+        values = splice.op("Reshape", values, sizes_of(splice, data, range(len(dims))))
+        _where(splice, mask, values, data, node.output[0])
+        return True
+    # The other rows go to a spare row after the last, so a negative index is first counted from the front.
+    spare = joined(splice, sizes_of(splice, data, [0]), ints(*[0] * (depth - 1)))
+    forward = splice.op("Where", splice.op("Less", places.name, ints(0)), splice.op("Add", places.name, spare), places.name)
+    targets = splice.op("Where", dense.chosen(places), forward, spare)
+    written = splice.op("ScatterND", padded(splice, data, len(dims), 0), targets, values, **settings)
+    sliced(splice, written, 0, 0, sizes_of(splice, data, [0]), into=node.output[0])
+    return True
+
+
+def _where(splice: Splice, mask: str, values: str, data: str, into: str) -> None:
+    if splice.elem_type(data) == TensorProto.BOOL:  # onnxruntime has no Where for it.
+        splice.op("Or", splice.op("And", mask, values), splice.op("And", splice.op("Not", mask), data), into=into)
+    else:
+        splice.op("Where", mask, values, data, into=into)
+
+
+def _dealt_out(dense: AllPositions, source: str, places: Twin, rank: int) -> str:
+    """The rows of a tensor that the mask did not select, one to each selected position in turn."""
+    splice = dense.splice
+    if (head := splice.producer(source, "Slice")) and rank == 1 and not operand(head, 4) and head.input[1:]:
+        start = splice.value(head.input[1])
+        source = head.input[0] if start is not None and not start.any() else source
+    chosen = splice.op("Cast", dense.chosen(places, 1), to=TensorProto.INT32)
+    turns = splice.op("Mul", splice.op("CumSum", chosen, np.array(0, np.int32), exclusive=1), chosen)
+    return splice.op("Gather", padded(splice, source, rank, 0), turns)
+
+
+def _reduce(dense: AllPositions, node: NodeProto) -> bool:
+    splice, twin, op = dense.splice, dense.twins.get(node.input[0]), node.op_type
+    axes, dtype = working_axes(splice, node, len(twin.dims)) if twin else None, splice.dtype(node.input[0])
+    if not twin or axes is None or twin.axis not in axes or (dtype.kind != "f" and op != "ReduceSum"):
+        return False
+    values = splice.op("Where", dense.chosen(twin), twin.name, np.array(_NEUTRAL[op], dtype))
+    settings = {"axes": sorted(axes), "keepdims": attributes(node).get("keepdims", 1)}
+    if op != "ReduceMean":
+        splice.op(op, values, into=node.output[0], **settings)
+        return True
+    # A sum or a count could overflow half precision where the mean does not.
+    wide = TensorProto.FLOAT if dtype.itemsize < 4 else splice.elem_type(node.input[0])
+    size = splice.op("ReduceProd", sizes_of(splice, twin.name, sorted(axes)), keepdims=0)
+    count = splice.op("Cast", splice.op("Max", _selected(dense, size), np.array(1, np.int64)), to=wide)
+    mean = splice.op("Div", splice.op("ReduceSum", splice.op("Cast", values, to=wide), **settings), count)
+    splice.op("Cast", mean, to=splice.elem_type(node.input[0]), into=node.output[0])
+    return True

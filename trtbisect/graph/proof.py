@@ -166,7 +166,9 @@ class Proof:
                 return [(limit,)]
         inferred = self._infer(node)
         if node.output and (dims := inferred.get(node.output[0])) is not None and is_op(node, node.op_type):
-            inferred[node.output[0]] = tuple((dict(enumerate(dims)) | self._sizes_beyond_onnx(node, len(dims))).values())
+            inferred[node.output[0]] = tuple(
+                (dict(enumerate(dims)) | self._sizes_beyond_onnx(node, len(dims))).values()
+            )
         # Only a Squeeze without axes makes a rank depend on a size.
         keeps_rank = not is_op(node, "Squeeze") and all(name in self.dims for name in node.input if name)
         return [
@@ -234,7 +236,10 @@ class Proof:
                 return np.array(dims, object)[settings.get("start") : settings.get("end")]
             return np.array(self.product(*dims), object)
         if op == "ReduceSum" and (cast := self._producers.get(node.input[0])) and is_op(cast, "Cast"):
-            types, shape = [self._facts[name].elem_type for name in (*cast.input, *cast.output)], self.dims.get(node.output[0])
+            types, shape = (
+                [self._facts[name].elem_type for name in (*cast.input, *cast.output)],
+                self.dims.get(node.output[0]),
+            )
             if types[0] == TensorProto.BOOL and types[1] in INTEGERS and shape is not None and set(shape) <= {1}:
                 return np.full((1,) * len(shape), self.product(*self.selection(cast.input[0])[1:]), object)
         if not node.input or not all(name in self.sizes_held for name in node.input):

@@ -4,19 +4,17 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trtbisect.fixes.rewrites.all_positions import AllPositions, Content, Twin
-from trtbisect.fixes.rewrites.shaping import ints, joined, operand, padded, sizes_of, sliced
+from trtbisect.fixes.rewrites.shaping import ints, joined, operand, padded, scope_of, sizes_of, sliced
 from trtbisect.fixes.rewrites.splice import Splice, rewrite
 from trtbisect.fixes.rewrites.working_axes import working_axes
-from trtbisect.graph.protos import all_graphs, attributes, bodies, is_op, names_read, node_key
+from trtbisect.graph.protos import attributes, bodies, is_op, names_read, node_key
 
 _NEUTRAL = {"ReduceSum": 0, "ReduceMean": 0, "ReduceProd": 1, "ReduceMax": -np.inf, "ReduceMin": np.inf}
 
 
 @rewrite("Compute on all positions and select with Where, in the place of {nodes}.", "NonZero", "Compress")
 def select_instead_of_masking(splice: Splice, node: NodeProto) -> bool:
-    scopes = all_graphs(splice.graph.model.graph)
-    scope = next(scope for scope in scopes if node_key(node) in map(node_key, scope.node))
-    dense = AllPositions(splice, node.input[-1])
+    dense, scope = AllPositions(splice, node.input[-1]), scope_of(splice, node)
     if not all(_visit(dense, other) for other in scope.node) or any(map(splice.is_result, dense.twins)):
         return False
     splice.remarks.append("What ran on the elements that a mask selects now runs on all of them.")
@@ -97,7 +95,9 @@ def _scatter(dense: AllPositions, node: NodeProto) -> bool:
         return True
     # The other rows go to a spare row after the last, so a negative index is first counted from the front.
     spare = joined(splice, sizes_of(splice, data, [0]), ints(*[0] * (depth - 1)))
-    forward = splice.op("Where", splice.op("Less", places.name, ints(0)), splice.op("Add", places.name, spare), places.name)
+    forward = splice.op(
+        "Where", splice.op("Less", places.name, ints(0)), splice.op("Add", places.name, spare), places.name
+    )
     targets = splice.op("Where", dense.chosen(places), forward, spare)
     written = splice.op("ScatterND", padded(splice, data, len(dims), 0), targets, values, **settings)
     sliced(splice, written, 0, 0, sizes_of(splice, data, [0]), into=node.output[0])

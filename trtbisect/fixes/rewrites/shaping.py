@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import NodeProto
+from numpy.typing import DTypeLike
+from onnx import GraphProto, NodeProto
 
 from trtbisect.fixes.rewrites.splice import Operand, Splice
 from trtbisect.graph.facts import MAX
+from trtbisect.graph.protos import all_graphs, node_key
 from trtbisect.graph.weights import Array
-
-END = 2**31 - 1
-"""Slices to the end, in releases without int64 too."""
 
 
 def ints(*numbers: int) -> Array:
@@ -22,8 +21,10 @@ def operand(node: NodeProto, slot: int) -> str:
     return node.input[slot] if slot < len(node.input) else ""
 
 
-def rank_of(splice: Splice, name: str) -> int | None:
-    return None if (dims := splice.dims(name)) is None else len(dims)
+def scope_of(splice: Splice, node: NodeProto) -> GraphProto:
+    """The graph or body that holds the node."""
+    key = node_key(node)
+    return next(scope for scope in all_graphs(splice.graph.model.graph) if key in map(node_key, scope.node))
 
 
 def largest_dims(splice: Splice, name: str) -> tuple[int, ...]:
@@ -40,14 +41,9 @@ def sizes_of(splice: Splice, name: str, axes: Iterable[int]) -> Operand:
 
 def joined(splice: Splice, *parts: Operand) -> Operand:
     """Vectors of sizes, end to end."""
-    if arrays := [part for part in parts if not isinstance(part, str)]:
-        if len(arrays) == len(parts):
-            return np.concatenate(arrays)
+    if len(arrays := [part for part in parts if not isinstance(part, str)]) == len(parts):
+        return np.concatenate(arrays)
     return splice.op("Concat", *(part for part in parts if len(part)), axis=0)
-
-
-def times(splice: Splice, one: Operand, other: Operand) -> Operand:
-    return splice.op("Mul", one, other) if isinstance(one, str) or isinstance(other, str) else one * other
 
 
 def counting(splice: Splice, size: Operand) -> Operand:
@@ -67,8 +63,10 @@ def sliced(splice: Splice, name: str, axis: int, start: int, end: int | Operand,
     return splice.op("Slice", name, ints(start), ints(end) if isinstance(end, int) else end, ints(axis), into=into)
 
 
-def padded(splice: Splice, name: str, rank: int, axis: int, count: int = 1) -> str:
-    """With zeros after the last element of an axis."""
+def padded(splice: Splice, name: str, rank: int, axis: int, dtype: DTypeLike | None = None) -> str:
+    """With a zero after the last element of an axis. A new tensor's type has to be given."""
     shape = splice.op("Mul", splice.op("Shape", name), 1 - (unit := np.eye(rank, dtype=np.int64)[axis]))
-    zeros = splice.op("Expand", np.zeros((), splice.dtype(name)), splice.op("Add", shape, unit * count))
+    zeros = splice.op(
+        "Expand", np.zeros((), splice.dtype(name) if dtype is None else dtype), splice.op("Add", shape, unit)
+    )
     return splice.op("Concat", name, zeros, axis=axis)

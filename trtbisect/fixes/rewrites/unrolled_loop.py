@@ -1,9 +1,9 @@
-"""A Loop with a constant trip count that never ends early and has no scan outputs."""
+"""A Loop with a constant trip count that never ends early."""
 
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from trtbisect.fixes.rewrites.splice import Splice, rewrite
+from trtbisect.fixes.rewrites.splice import Declined, Splice, rewrite
 from trtbisect.graph.protos import bodies, has_nested_bodies, is_op
 
 _MOST_NODES = 4096
@@ -11,20 +11,25 @@ _MOST_NODES = 4096
 
 @rewrite("Unroll {nodes}.", "Loop")
 def unroll_loops(splice: Splice, node: NodeProto) -> bool:
-    if has_nested_bodies(node) or len(node.output) != len(node.input) - 2:
+    if has_nested_bodies(node):
         return False
     (body,), trips = bodies(node), splice.value(node.input[0])
     if trips is None or not _runs_to_the_end(splice, node, body):
         return False
     count = int(trips.item())
-    if not 0 < count * len(body.node) <= _MOST_NODES:
+    if count <= 0:
         return False
-    states, going = list(node.input[2:]), splice.constant(np.array(True))
+    if (nodes := count * len(body.node)) > _MOST_NODES:
+        raise Declined(f"an unrolled Loop would have {nodes:,} nodes, and the limit is {_MOST_NODES:,}.")
+    states, going, scanned = list(node.input[2:]), splice.constant(np.array(True)), []
     for step in range(count):
-        states = splice.inline(body, [splice.constant(np.array(step)), going, *states])[1:]
-    for state, output in zip(states, node.output, strict=True):
+        results = splice.inline(body, [splice.constant(np.array(step)), going, *states])[1:]
+        states = results[: len(states)]
+        scanned.append([splice.op("Unsqueeze", result, axes=[0]) for result in results[len(states) :]])
+    stacked = [splice.op("Concat", *steps, axis=0) for steps in zip(*scanned, strict=True)]
+    for result, output in zip([*states, *stacked], node.output, strict=True):
         if output:
-            splice.op("Identity", state, into=output)
+            splice.op("Identity", result, into=output)
     return True
 
 

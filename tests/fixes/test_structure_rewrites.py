@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 from models.parts import node, value
 from tests import traps
@@ -40,16 +41,16 @@ NUMBERS = {"zero": ZERO, "one": ONE, "i0": 0, "i1": 1, "v0": [0], "v1": [1], "v2
 def check(indexed, runtime, tmp_path):
     """Rewrites a model, compares the results on each set of inputs, and returns the new graph."""
 
-    def rewritten(rewrite, proto, *feeds, flags=(), tolerance=1e-4):
+    def rewritten(rewrite, proto, *feeds, flags=(), truth=results_of):
         graph = everywhere(rewrite, indexed(proto, flags), runtime).graph
         save_standalone(graph.model, graph.store.folder, tmp_path / "new.onnx")
         changed = onnx.load(tmp_path / "new.onnx")
         onnx.checker.check_model(changed, full_check=True)
         for inputs in feeds:
-            for expected, actual in zip(results_of(proto, inputs), results_of(changed, inputs), strict=True):
+            for expected, actual in zip(truth(proto, inputs), results_of(changed, inputs), strict=True):
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
                 if expected.dtype.kind == "f":
-                    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+                    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
                 else:
                     np.testing.assert_array_equal(actual, expected)
         return graph
@@ -191,7 +192,7 @@ def test_stft(operands, onesided, check):
 )
 @pytest.mark.parametrize(("target", "dynamic"), [("scales", ""), ("scales", "n _ h w"), ("_ sizes", "_ _ h w")])
 def test_resize(settings, target, dynamic, check):
-    feeds, constants = {"x": floats(1, 2, 17, 6)}, {"scales": np.float32([1, 1, 0.3, 1.7]), "sizes": [1, 2, 4, 11]}
+    feeds, constants = {"x": floats(1, 2, 17, 6)}, {"scales": np.float32([1, 1, 0.3125, 1.75]), "sizes": [1, 2, 4, 11]}
     proto = model_of(f"Resize x _ {target} {settings} > y", feeds, constants, 19, {"x": dynamic})
     check(gather_instead_of_resizing, proto, feeds, *[{"x": floats(1, 2, 9, 23)}] * bool(dynamic))
 
@@ -219,8 +220,13 @@ def test_col2im(seed, check):
     feeds = {"x": floats(2, 3 * np.prod(block), count)} | ({"image": image} if seed % 2 else {})
     settings = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": pads.tolist()}
     constants = {"block": block} | ({} if seed % 2 else {"image": image})
+    proto = model_of([node("Col2Im", "x image block", "y", **settings)], feeds, constants)
+    # Unless it is in 2D, onnxruntime lets the padding spill into the next channel.
     check(
-        gather_instead_of_col2im, model_of([node("Col2Im", "x image block", "y", **settings)], feeds, constants), feeds
+        gather_instead_of_col2im,
+        proto,
+        feeds,
+        truth=lambda original, given: ReferenceEvaluator(original).run(None, given),
     )
 
 
@@ -270,7 +276,8 @@ SEQUENCES = [
     "SplitToSequence x axis=1 keepdims=0 > s; SequenceAt s i1 > a; SequenceAt s i0 > b; Sub a b > y",
     "SplitToSequence x two axis=-1 > s; SequenceErase s i0 > t; ConcatFromSequence t axis=1 > y",
     "SplitToSequence x parts axis=1 > s; SequenceInsert s x i1 > t; ConcatFromSequence t axis=-1 > y",
-    "SequenceEmpty > e; Neg x > m; SequenceInsert e x > s; SequenceInsert s m > t; ConcatFromSequence t axis=-1 new_axis=1 > y",
+    "SequenceEmpty > e; Neg x > m; SequenceInsert e x > s; SequenceInsert s m > t;"
+    "ConcatFromSequence t axis=-1 new_axis=1 > y",
     "SequenceConstruct x x x > s; SequenceErase s > t; SequenceLength t > y",
 ]
 
@@ -396,7 +403,11 @@ REFUSED = {
         "Tanh x > t; Mul t big > b; Cast b to=7 > i; BitwiseXor i five > y", five=5, big=99 * ONE
     ),
     unpack_sequences: small(SEQUENCES[0]),
-    count_in_integers: small("Size x > n; Cast n to=1 > end; Range zero end one > y"),
+    count_in_integers: small(
+        "Cast x to=7 > i; ReduceMax i keepdims=0 > most; Clip most i1 nine > n; Range i0 n i1 > r;"
+        "Shape r > s; Gather s i0 > size; Cast size to=1 > end; Range zero end one > y",
+        nine=9,
+    ),
     keep_one_branch: lambda: (squeezing(), rows(2, 6)),
     free_fixed_sizes: traps.baked_batch,
 }

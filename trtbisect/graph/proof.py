@@ -164,6 +164,10 @@ class Proof:
             start, limit, step = (self.sizes_held[name].item() for name in node.input)
             if (start, step) == (0, 1) and self._is_natural(limit):
                 return [(limit,)]
+        if (
+            is_op(node, "STFT") and len(signal := self.dims.get(node.input[0], ())) == 2
+        ):  # PyTorch's, against the rules.
+            return [(signal[0], *_unknown(node.output[0], 3)[1:], 2)]
         inferred = self._infer(node)
         if node.output and (dims := inferred.get(node.output[0])) is not None and is_op(node, node.op_type):
             inferred[node.output[0]] = tuple(

@@ -1,6 +1,6 @@
 """Twins of the tensors that a mask selects, computed for all of the mask's positions.
 
-The axis whose size is the mask's count, or a multiple of it, holds a tensor's rows. Its twin has rows for every position.
+The axis whose size is the mask's count, or a multiple of it, holds a tensor's rows. Its twin has every position's.
 """
 
 from __future__ import annotations
@@ -196,12 +196,8 @@ class AllPositions:
             return False
         axes = working_axes(self.splice, node, len(first.dims))
         if op == "Slice" and axes is not None and first.axis in axes:  # The proof has found that all rows are kept.
-            return not any(name in self.sizes for name in node.input[3:]) and self._keeps_order(node)
+            return len(axes) == 1
         return axes is not None and first.axis not in axes and not self._counts_elsewhere(node)
-
-    def _keeps_order(self, node: NodeProto) -> bool:
-        steps = self.splice.value(node.input[4]) if node.input[4:] and node.input[4] else ints(1)
-        return steps is not None and bool((steps == 1).all()) and self.splice.dims(node.input[1]) == (1,)
 
     def _counts_elsewhere(self, node: NodeProto) -> bool:
         """Whether the count decides a size other than that of the rows."""

@@ -71,9 +71,11 @@ def _common_bits(number: Formula, mask: Formula) -> Formula:
     splice, width = number.splice, 8 * number.dtype.itemsize
     if isinstance(mask.operand, str):
         splice.remarks.append(f"A bitwise operator on two tensors takes {width} times their memory.")
-        wide = (number.holding(splice.op("Unsqueeze", each.operand, axes=[-1])) for each in (number, mask))
-        bits, wanted = (_lowest(each, np.arange(width) + 1) - _lowest(each, np.arange(width)) for each in wide)
-        return (bits * 0).where(wanted.apply("Equal", 0), bits).summed(-1)
+        wide, sums = [number.holding(splice.op("Unsqueeze", each.operand, axes=[-1])) for each in (number, mask)], []
+        for places in np.arange(width).reshape(-1, 32):  # onnxruntime rounds a sum to 53 bits.
+            bits, wanted = (_lowest(each, places + 1) - _lowest(each, places) for each in wide)
+            sums.append((bits * 0).where(wanted.apply("Equal", 0), bits).summed(-1))
+        return sum(sums[1:], sums[0])
     # Each run of ones is the difference of two remainders.
     total = number * mask.holding((mask.operand < 0).astype(mask.dtype))
     for bit in range(1, width):

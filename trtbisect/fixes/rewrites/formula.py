@@ -20,9 +20,23 @@ def _divide(above: Array, below: Array) -> Any:
 
 
 _AT_ONCE: dict[str, Callable[..., Any]] = {
-    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Min": np.minimum, "Max": np.maximum,
-    "Abs": np.abs, "Ceil": np.ceil, "Floor": np.floor, "Cos": np.cos, "Sin": np.sin, "Where": np.where,
-    "Less": np.less, "Greater": np.greater, "Equal": np.equal, "And": np.logical_and, "Or": np.logical_or,
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": _divide,
+    "Min": np.minimum,
+    "Max": np.maximum,
+    "Abs": np.abs,
+    "Ceil": np.ceil,
+    "Floor": np.floor,
+    "Cos": np.cos,
+    "Sin": np.sin,
+    "Where": np.where,
+    "Less": np.less,
+    "Greater": np.greater,
+    "Equal": np.equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
 }
 
 

@@ -54,8 +54,9 @@ def _items(splice: Splice, name: str, known: dict[str, list[str] | None]) -> lis
         edits.append(node)
         name = node.input[0]
     if name not in known:
-        node = splice.producer(name, *_WRITERS)
-        known[name] = node and (_pieces(splice, node) if node.op_type == "SplitToSequence" else list(node.input))
+        if (node := splice.producer(name, *_WRITERS)) is None:
+            return None
+        known[name] = _pieces(splice, node) if node.op_type == "SplitToSequence" else list(node.input)
     if (first := known[name]) is None:
         return None
     items = list(first)

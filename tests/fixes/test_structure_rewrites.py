@@ -120,9 +120,28 @@ def test_masks_stay_where_rows_meet(kind, declines):
     assert declines(select_instead_of_masking, masked(MIXING_ROWS[kind]))
 
 
-def test_a_read_under_another_mask_stays(indexed, runtime):
-    text = WHOLE + "Transpose x > t; Greater t zero > m2; NonZero m2 > f2; Transpose f2 > p2; ScatterND t p2 g > y"
-    assert select_instead_of_masking(indexed(masked(text)), ["f"], runtime) is None
+@pytest.mark.parametrize("updates", ["Identity g > w", "Shape p2 end=1 > k; Slice g v0 k > w"])
+def test_a_read_under_another_mask_goes_first(updates, check):
+    text = (
+        WHOLE
+        + f"Transpose m > m2; NonZero m2 > f2; Transpose f2 > p2; Transpose x > t; {updates}; ScatterND t p2 w > y"
+    )
+    inputs = [{"x": floats(size, 4)} for size in (1, 6)]
+    half = check(select_instead_of_masking, masked(text), *inputs)
+    assert "NonZero" not in operators(check(select_instead_of_masking, half.model, *inputs))
+
+
+def test_a_mask_in_a_body(check):
+    def branch(text):
+        nodes = nodes_of(text)
+        return helper.make_graph(nodes, "branch", [], [value(nodes[-1].output[0], "FLOAT", ["n", 4])])
+
+    choice = node(
+        "If", "go", "y", then_branch=branch(WHOLE + "Log g > r; ScatterND x p r > a"), else_branch=branch("Neg x > b")
+    )
+    feeds = {"x": floats(5, 4), "go": np.array(True)}
+    graph = check(select_instead_of_masking, model_of([choice], feeds, NUMBERS, 13, {"x": "n"}), feeds)
+    assert "NonZero" not in operators(graph)
 
 
 @pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])

@@ -38,6 +38,8 @@ class Proof:
         self.constants: set[str] = set()
         self.sizes_held: dict[str, Array] = {}
         """The sizes that short integer tensors hold, as arrays of objects."""
+        self.counts: set[Size] = set()
+        """The symbols that stand for how many elements a mask selects."""
         self._terms: dict[object, str] = {}
         self._sums: dict[Size, tuple[str, Sizes]] = {}
         self._producers = {name: node for node in all_nodes(model.graph.node) for name in node.output}
@@ -90,7 +92,8 @@ class Proof:
             elif not (is_op(node, *_RESHAPES) or (is_op(node, "Cast") and TensorProto.BOOL in types)):
                 break
             mask = node.input[0]
-        return mask, self._terms.setdefault(self._spelling(mask, _COMPARED_DEPTH), f"count of {mask}"), repeats
+        self.counts.add(count := self._terms.setdefault(self._spelling(mask, _COMPARED_DEPTH), f"count of {mask}"))
+        return mask, count, repeats
 
     def _repeats(self, expand: NodeProto) -> Size | None:
         before, after = self.dims.get(expand.input[0]), self.dims.get(expand.output[0])

@@ -5,7 +5,7 @@ from onnx import NodeProto, TensorProto
 
 from trtbisect.fixes.rewrites.all_positions import AllPositions, Content, Twin
 from trtbisect.fixes.rewrites.shaping import ints, joined, operand, padded, scope_of, sizes_of, sliced
-from trtbisect.fixes.rewrites.splice import Splice, rewrite
+from trtbisect.fixes.rewrites.splice import Operand, Splice, rewrite
 from trtbisect.fixes.rewrites.working_axes import working_axes
 from trtbisect.graph.protos import attributes, bodies, is_op, names_read, node_key
 
@@ -15,10 +15,11 @@ _NEUTRAL = {"ReduceSum": 0, "ReduceMean": 0, "ReduceProd": 1, "ReduceMax": -np.i
 @rewrite("Compute on all positions and select with Where, in the place of {nodes}.", "NonZero", "Compress")
 def select_instead_of_masking(splice: Splice, node: NodeProto) -> bool:
     dense, scope = AllPositions(splice, node.input[-1]), scope_of(splice, node)
+    splice.removed.clear()  # It goes once nothing reads it.
     if not all(_visit(dense, other) for other in scope.node) or any(map(splice.is_result, dense.twins)):
         return False
     splice.remarks.append("What ran on the elements that a mask selects now runs on all of them.")
-    return node.output[0] in dense.twins
+    return node.output[0] in dense.twins and bool(splice.removed)
 
 
 def _visit(dense: AllPositions, node: NodeProto) -> bool:
@@ -32,7 +33,6 @@ def _visit(dense: AllPositions, node: NodeProto) -> bool:
     if node.op_type in ("NonZero", "Compress") and not has_rows:
         if dense.proof.selection(node.input[-1])[1] != dense.count:
             return True
-        splice.removed.add(result)
         return dense.start(node)
     if node.op_type == "ReduceSum" and holds_count and not has_rows:
         ones = splice.op("Cast", splice.op("Size", node.input[0]), to=splice.elem_type(result))
@@ -47,7 +47,11 @@ def _visit(dense: AllPositions, node: NodeProto) -> bool:
     splice.removed.add(result)
     if any(dense.twins[name].content is not Content.ROWS for name in reads if name in dense.twins):
         return False
-    return _scatter(dense, node) if node.op_type == "ScatterND" else node.op_type in _NEUTRAL and _reduce(dense, node)
+    if node.op_type == "ScatterND" and node.input[1] in dense.twins:
+        return _scatter(dense, node)
+    if node.op_type in ("ScatterND", "Slice"):
+        return _hand_over(dense, node)
+    return node.op_type in _NEUTRAL and _reduce(dense, node)
 
 
 def _resolve_sizes(dense: AllPositions, node: NodeProto, *, holds_count: bool) -> bool:
@@ -78,13 +82,15 @@ def _selected(dense: AllPositions, size: str) -> str:
 
 def _scatter(dense: AllPositions, node: NodeProto) -> bool:
     splice, (data, indices, updates) = dense.splice, node.input
-    places, dims, settings = dense.twins.get(indices), splice.dims(data), attributes(node)
-    if data in dense.twins or not places or not dims or not isinstance(depth := places.dims[-1], int):
+    places, dims, settings = dense.twins[indices], splice.dims(data), attributes(node)
+    if data in dense.twins or not dims or not isinstance(depth := places.dims[-1], int):
         return False
     twin = dense.twins.get(updates)
     if places.axis if twin is None else (twin.axis, twin.rows) != (places.axis, places.rows):
         return False
     values = twin.name if twin else _dealt_out(dense, updates, places, len(places.dims) - 1 + len(dims) - depth)
+    if values is None:
+        return False
     if (mask := dense.mask_of(indices, data)) and settings.get("reduction", b"none") == b"none":
         if splice.elem_type(mask) != TensorProto.BOOL:
             mask = splice.op("Cast", mask, to=TensorProto.BOOL)
@@ -111,15 +117,62 @@ def _where(splice: Splice, mask: str, values: str, data: str, into: str) -> None
         splice.op("Where", mask, values, data, into=into)
 
 
-def _dealt_out(dense: AllPositions, source: str, places: Twin, rank: int) -> str:
+def _dealt_out(dense: AllPositions, source: str, places: Twin, rank: int) -> str | None:
     """The rows of a tensor that the mask did not select, one to each selected position in turn."""
-    splice = dense.splice
-    if (head := splice.producer(source, "Slice")) and rank == 1 and not operand(head, 4) and head.input[1:]:
-        start = splice.value(head.input[1])
-        source = head.input[0] if start is not None and not start.any() else source
-    chosen = splice.op("Cast", dense.chosen(places, 1), to=TensorProto.INT32)
-    turns = splice.op("Mul", splice.op("CumSum", chosen, np.array(0, np.int32), exclusive=1), chosen)
-    return splice.op("Gather", padded(splice, source, rank, 0), turns)
+    splice, proof = dense.splice, dense.proof
+    if (head := splice.producer(source, "Slice")) and _takes_first_rows(splice, head):
+        source = head.input[0]
+    if any(not proof.counts.isdisjoint(proof.factors(size)) for size in splice.dims(source) or ()):
+        return None  # The mask that they were read under has to go first.
+    return splice.op("Gather", padded(splice, source, rank, 0), _turns(dense, places, ints(0)))
+
+
+def _takes_first_rows(splice: Splice, node: NodeProto) -> bool:
+    bounds = [
+        splice.value(name) if (name := operand(node, slot)) else ints(usual) for slot, usual in ((1, 1), (3, 0), (4, 1))
+    ]
+    return [values is not None and values.tolist() for values in bounds] == [[0], [0], [1]]
+
+
+def _turns(dense: AllPositions, twin: Twin, otherwise: Operand) -> str:
+    """The number that each of a twin's rows has in the original."""
+    op, chosen = dense.splice.op, dense.chosen(twin, 1)
+    before = op("CumSum", op("Cast", chosen, to=TensorProto.INT32), np.array(0, np.int32), exclusive=1)
+    return op("Where", chosen, op("Cast", before, to=TensorProto.INT64), otherwise)
+
+
+def _hand_over(dense: AllPositions, node: NodeProto) -> bool:
+    """Moves the selected rows to the front, for a write under a mask that is not proven to be the same.
+
+    The write needs as many rows as it has indices, so it never sees those that follow.
+    """
+    splice, is_slice = dense.splice, node.op_type == "Slice"
+    twin = dense.twins.get(node.input[0 if is_slice else 2])
+    if not twin or twin.axis or sum(name in dense.twins for name in node.input) > 1:
+        return False
+    if is_slice:
+        writes = all(_needs_all_of(splice, reader, node) for reader in splice.readers(node.output[0]))
+        if not writes or splice.is_result(node.output[0]) or not _takes_first_rows(splice, node):
+            return False
+    elif len(splice.dims(node.input[1]) or ()) < 2:
+        return False
+    targets = splice.op("Unsqueeze", _turns(dense, twin, sizes_of(splice, twin.name, [0])), axes=[1])
+    spare = padded(splice, twin.name, len(twin.dims), 0, splice.dtype(node.output[0]))
+    packed = splice.op("ScatterND", spare, targets, twin.name)
+    if is_slice:
+        splice.op("Slice", packed, *node.input[1:], into=node.output[0])
+    else:
+        updates = sliced(splice, packed, 0, 0, sizes_of(splice, node.input[1], [0]))
+        splice.op("ScatterND", *node.input[:2], updates, into=node.output[0], **attributes(node))
+    return True
+
+
+def _needs_all_of(splice: Splice, reader: NodeProto, head: NodeProto) -> bool:
+    """Whether it is a write that fails unless the Slice gives as many rows as it was asked for."""
+    if not is_op(reader, "ScatterND") or head.output[0] in reader.input[:2]:
+        return False
+    end = splice.graph.proof.sizes_held.get(head.input[2])
+    return end is not None and tuple(end.flat) == (splice.dims(reader.input[1]) or ())[:1]
 
 
 def _reduce(dense: AllPositions, node: NodeProto) -> bool:

@@ -17,6 +17,7 @@ from trtbisect.fixes.equivalence import Equivalence
 from trtbisect.fixes.rewrites import reducing_scatter
 from trtbisect.fixes.rewrites.bitwise import calculate_instead_of_bits
 from trtbisect.fixes.rewrites.columns_to_image import gather_instead_of_col2im
+from trtbisect.fixes.rewrites.deformable_kernels import sample_instead_of_deforming
 from trtbisect.fixes.rewrites.dilated_kernels import spread_dilated_kernels
 from trtbisect.fixes.rewrites.final_state import take_state_from_sequence
 from trtbisect.fixes.rewrites.fixed_size import free_fixed_sizes
@@ -27,7 +28,9 @@ from trtbisect.fixes.rewrites.no_ops import remove_no_ops
 from trtbisect.fixes.rewrites.one_branch import keep_one_branch
 from trtbisect.fixes.rewrites.pooling import gather_instead_of_pooling
 from trtbisect.fixes.rewrites.reducing_scatter import reduce_instead_of_scattering
+from trtbisect.fixes.rewrites.region_pooling import gather_instead_of_roi_align
 from trtbisect.fixes.rewrites.resampling import gather_instead_of_resizing
+from trtbisect.fixes.rewrites.running_product import multiply_in_steps
 from trtbisect.fixes.rewrites.sequences import unpack_sequences
 from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
 from trtbisect.graph.weights import save_standalone
@@ -115,6 +118,10 @@ def test_masks(kind, middle, check):
     assert not operators(graph) & {"NonZero", "Compress"}
 
 
+def test_masks_in_an_old_opset(check):
+    check(select_instead_of_masking, masked(MASKED["the count as a number"], opset=11), {"x": floats(3, 4)})
+
+
 @pytest.mark.parametrize("kind", MIXING_ROWS)
 def test_masks_stay_where_rows_meet(kind, declines):
     assert declines(select_instead_of_masking, masked(MIXING_ROWS[kind]))
@@ -168,6 +175,14 @@ def test_scatter_nd(reduction, matmul_from, shape, places, check, monkeypatch):
     check(reduce_instead_of_scattering, proto, feeds, flags=flags)
 
 
+@pytest.mark.parametrize("matmul_from", [1, 9999])
+def test_a_scatter_of_whole_rows(matmul_from, check, monkeypatch):
+    monkeypatch.setattr(reducing_scatter, "_MATMUL_FROM", matmul_from)
+    feeds = {"x": floats(4, 2, 3), "i": RANDOM.integers(-4, 4, (6, 1, 1)), "u": floats(6, 2, 3)}
+    proto = model_of("Shape u > s; Expand i s > e; ScatterElements x e u reduction='add' > y", feeds)
+    assert ("MatMul" in operators(check(reduce_instead_of_scattering, proto, feeds))) == (matmul_from == 1)
+
+
 def test_a_scatter_past_the_limit_says_so(indexed, runtime):
     feeds = {"x": floats(2**15), "i": np.zeros(2**15, np.int64), "u": floats(2**15)}
     graph = indexed(model_of("ScatterElements x i u reduction='max' > y", feeds))
@@ -211,7 +226,7 @@ def test_stft(operands, onesided, check):
 )
 @pytest.mark.parametrize(("target", "dynamic"), [("scales", ""), ("scales", "n _ h w"), ("_ sizes", "_ _ h w")])
 def test_resize(settings, target, dynamic, check):
-    feeds, constants = {"x": floats(1, 2, 17, 6)}, {"scales": np.float32([1, 1, 0.3125, 1.75]), "sizes": [1, 2, 4, 11]}
+    feeds, constants = {"x": floats(1, 2, 17, 6)}, {"scales": np.float32([1, 1, 0.3125, 3]), "sizes": [1, 2, 4, 11]}
     proto = model_of(f"Resize x _ {target} {settings} > y", feeds, constants, 19, {"x": dynamic})
     check(gather_instead_of_resizing, proto, feeds, *[{"x": floats(1, 2, 9, 23)}] * bool(dynamic))
 
@@ -262,6 +277,31 @@ def test_pooling(op, shape, settings, check):
     feeds, outputs = {"x": floats(2, 2, *shape).round()}, ["y", "i"][: 1 + (op == "MaxPool")]
     proto = model_of(f"{op} x {settings} > {' '.join(outputs)}", feeds, None, 19, {"x": "n c h"}, outputs)
     check(gather_instead_of_pooling, proto, feeds, {"x": floats(1, 3, shape[0] + 1, *shape[1:])})
+
+
+@pytest.mark.parametrize(("opset", "settings"), [(13, "sampling_ratio=1"), (16, "sampling_ratio=2 spatial_scale=0.5")])
+def test_roi_align(opset, settings, check):
+    boxes = np.float32([[1, 2, 9, 7], [-5, -4, 3, 30], [2.2, 2.1, 2.5, 2.6]])
+    feeds = {"x": floats(2, 3, 6, 8), "boxes": boxes, "i": np.array([1, 0, 1])}
+    text = f"RoiAlign x boxes i output_height=2 output_width=3 {settings} > y"
+    check(
+        gather_instead_of_roi_align, model_of(text, feeds, None, opset, {"x": "n _ h", "boxes": "k", "i": "k"}), feeds
+    )
+
+
+@pytest.mark.parametrize(("groups", "operands"), [(1, ""), (2, "bias mask")])
+def test_deformable_kernels(groups, operands, check):
+    feeds = {"x": floats(2, 4, 7, 6), "by": 2 * floats(2, 12 * groups, 3, 5), "mask": floats(2, 6 * groups, 3, 5)}
+    text = f"DeformConv x w by {operands} group={groups} offset_group={groups} "
+    text += "strides=[2,1] dilations=[1,2] pads=[1,0,0,1] > y"
+    constants = {"w": floats(6, 4 // groups, 3, 2), "bias": floats(6)}
+    check(sample_instead_of_deforming, model_of(text, feeds, constants, 19, {"x": "n _ h", "by": "n _ o"}), feeds)
+
+
+@pytest.mark.parametrize("settings", ["", "exclusive=1", "reverse=1", "exclusive=1 reverse=1"])
+def test_running_products(settings, check):
+    feeds = {"x": floats(2, 5, 3)}
+    check(multiply_in_steps, model_of(f"CumProd x axis {settings} > y", feeds, {"axis": -2}, 26, {"x": "n"}), feeds)
 
 
 def integers(dtype, count=40):
@@ -423,10 +463,16 @@ REFUSED = {
     ),
     unpack_sequences: small(SEQUENCES[0]),
     count_in_integers: small(
-        "Cast x to=7 > i; ReduceMax i keepdims=0 > most; Clip most i1 nine > n; Range i0 n i1 > r;"
-        "Shape r > s; Gather s i0 > size; Cast size to=1 > end; Range zero end one > y",
-        nine=9,
+        "Abs x > a; Ceil a > c; Cast c to=7 > i; ReduceMax i keepdims=0 > n; Range i0 n i1 > r; Shape r > s;"
+        "Gather s i0 > size; Cast size to=1 > end; Range zero end one > t; Unsqueeze x last > u; Less t u > y"
     ),
+    gather_instead_of_roi_align: small(
+        IMAGE + "RoiAlign image box v0 sampling_ratio=2 > y", box=np.float32([[0, 0, 2, 1]])
+    ),
+    sample_instead_of_deforming: small(
+        IMAGE + "Concat image image axis=1 > by; DeformConv image w by > y", w=floats(2, 1, 1, 1)
+    ),
+    multiply_in_steps: small("CumProd x i1 > y", 26),
     keep_one_branch: lambda: (squeezing(), rows(2, 6)),
     free_fixed_sizes: traps.baked_batch,
 }

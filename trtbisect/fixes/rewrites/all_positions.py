@@ -11,6 +11,7 @@ from enum import Enum, auto
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from trtbisect.fixes.rewrites.formula import Formula
 from trtbisect.fixes.rewrites.shaping import along, counting, ints, joined, sizes_of
 from trtbisect.fixes.rewrites.splice import Operand, Splice
 from trtbisect.fixes.rewrites.working_axes import ELEMENTWISE, working_axes
@@ -50,7 +51,8 @@ class AllPositions:
         if splice.elem_type(source) != TensorProto.BOOL:
             source = splice.op("Cast", source, to=TensorProto.BOOL)
         self.flat_mask = splice.op("Reshape", source, ints(-1))
-        self.total = splice.op("Shape", self.flat_mask)
+        self.total = Formula(splice, splice.op("Shape", self.flat_mask), np.dtype(np.int64)).apply("Max", 1).operand
+        """How many positions there are. At least 1, to divide by."""
         self.twins: dict[str, Twin] = {}
         self.sizes: dict[str, str] = {}
         """The twins of tensors that hold the count, which hold the total instead."""
@@ -69,8 +71,7 @@ class AllPositions:
         """How many rows it has for each position."""
         if isinstance(known := self.proof.quotient(twin.rows, self.count), int):
             return ints(known)
-        op = self.splice.op
-        return op("Div", sizes_of(self.splice, twin.name, [twin.axis]), op("Max", self.total, ints(1)))
+        return self.splice.op("Div", sizes_of(self.splice, twin.name, [twin.axis]), self.total)
 
     def chosen(self, twin: Twin, rank: int | None = None) -> Operand:
         """Which of its rows the original has, shaped to broadcast against it."""

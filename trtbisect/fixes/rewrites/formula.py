@@ -62,6 +62,8 @@ class Formula:
         return Formula(splice, sizes_of(splice, name, [axis]), np.dtype(np.int64))
 
     def apply(self, op: str, *others: Formula | float) -> Formula:
+        if op in ("Min", "Max") and self.dtype.kind != "f" and self.splice.graph.opset < 12:  # Floats only, until then.
+            return self.where(self < others[0] if op == "Min" else self > others[0], others[0])
         operands = [self.operand, *(self._typed(other).operand for other in others)]
         return self._result(op, operands, np.dtype(bool) if op in ("Less", "Greater", "Equal") else self.dtype)
 

@@ -75,7 +75,7 @@ def _resolve_sizes(dense: AllPositions, node: NodeProto, *, holds_count: bool) -
 def _selected(dense: AllPositions, size: str) -> str:
     """The share of a twin's size that the original has."""
     op = dense.splice.op
-    total = op("Squeeze", op("Max", dense.total, ints(1)), axes=[0])
+    total = op("Squeeze", dense.total, axes=[0])
     count = op("ReduceSum", op("Cast", dense.flat_mask, to=TensorProto.INT64), keepdims=0)
     return op("Mul", op("Div", size, total), count)
 
@@ -188,7 +188,8 @@ def _reduce(dense: AllPositions, node: NodeProto) -> bool:
     # A sum or a count could overflow half precision where the mean does not.
     wide = TensorProto.FLOAT if dtype.itemsize < 4 else splice.elem_type(node.input[0])
     size = splice.op("ReduceProd", sizes_of(splice, twin.name, sorted(axes)), keepdims=0)
-    count = splice.op("Cast", splice.op("Max", _selected(dense, size), np.array(1, np.int64)), to=wide)
+    count = splice.op("Cast", _selected(dense, size), to=wide)
+    count = splice.op("Max", count, np.ones((), np.result_type(dtype, np.float32)))
     mean = splice.op("Div", splice.op("ReduceSum", splice.op("Cast", values, to=wide), **settings), count)
     splice.op("Cast", mean, to=splice.elem_type(node.input[0]), into=node.output[0])
     return True

@@ -55,7 +55,8 @@ def _targets(splice: Splice, node: NodeProto, axes: list[int]) -> list[tuple[For
     before = [Formula.size(splice, node.input[0], axis).to(np.float32) for axis in axes]
     if not operand(node, 3):
         scales = [Formula.of(splice, node.input[2]).at(slot) for slot in range(len(axes))]
-        return [((old * scale).apply("Floor").to(np.int64), scale) for old, scale in zip(before, scales, strict=True)]
+        sized = zip(axes, scales, strict=True)
+        return [(_scaled(Formula.size(splice, node.input[0], axis), scale), scale) for axis, scale in sized]
     held = splice.graph.proof.sizes_held.get(node.input[3], [None] * len(axes))
     wanted = Formula.of(splice, node.input[3])
     sizes = [wanted.holding(ints(size)) if isinstance(size, int) else wanted.at(slot) for slot, size in enumerate(held)]
@@ -66,6 +67,13 @@ def _targets(splice: Splice, node: NodeProto, axes: list[int]) -> list[tuple[For
     for scale in scales[1:]:
         common = common.apply("Min" if policy == b"not_larger" else "Max", scale)
     return [((old * common + 0.5).apply("Floor").to(np.int64), common) for old in before]
+
+
+def _scaled(size: Formula, scale: Formula) -> Formula:
+    """In integers where it can be: through floats, TensorRT loses track of the bounds of a data-dependent size."""
+    if not isinstance(scale.operand, str) and scale.operand.item().is_integer():
+        return size * scale.to(np.int64)
+    return (size.to(np.float32) * scale).apply("Floor").to(np.int64)
 
 
 def _is_kept(splice: Splice, node: NodeProto, slot: int, axis: int, scale: Formula) -> bool:

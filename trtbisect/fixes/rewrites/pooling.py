@@ -17,6 +17,8 @@ def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> bool:
     wants_indices, rank, power = any(node.output[1:]), len(settings["kernel_shape"]), settings.get("p", 2)
     if source.dtype.kind != "f" or (wants_indices and settings.get("storage_order")):
         return False
+    if settings.get("ceil_mode") and settings.get("count_include_pad"):  # ONNX and onnxruntime differ on the divisor.
+        return False
     image = source.to(np.result_type(source.dtype, np.float32))
     if node.op_type == "LpPool":
         image = image.holding(op("Pow", image.apply("Abs").operand, np.array(power, image.dtype)))

@@ -1,28 +1,97 @@
 """Operators that ONNX defines in terms of others, such as Attention and LayerNormalization."""
 
 import onnx.inliner
-from onnx import ModelProto, NodeProto
+import onnx.version_converter
+from onnx import ModelProto, NodeProto, helper
 
 from trtbisect.fixes.rewrites.splice import Splice, rewrite
+from trtbisect.fixes.rewrites.tensor_types import type_of
 from trtbisect.graph.cut import describe
+from trtbisect.graph.protos import all_graphs, all_nodes, bodies, defined_names
+
+_BASIC = {
+    *("Celu", "Clip", "DepthToSpace", "Elu", "Gemm", "GreaterOrEqual", "HardSigmoid", "LeakyRelu", "LessOrEqual"),
+    *("LogSoftmax", "PRelu", "Range", "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"),
+    *("Relu", "Selu", "Softmax", "Softplus", "Softsign", "SpaceToDepth", "ThresholdedRelu"),
+}
+"""They have definitions too, but every TensorRT has them, so they stay where a definition uses them."""
+_DEEPEST = 8
+_ONNX_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
 @rewrite("Spell out in simpler operators {nodes}.")
 def expand_composites(splice: Splice, node: NodeProto) -> bool:
-    graph, schema = splice.graph, splice.graph.schema(node)
-    if not schema or not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+    if not _is_defined(splice, node):
         return False
-    inputs, outputs = list(dict.fromkeys(filter(None, node.input))), list(filter(None, node.output))
-    alone = ModelProto(ir_version=graph.model.ir_version, opset_import=graph.model.opset_import)
-    alone.graph.node.append(node)
-    alone.graph.input.extend(describe(name, graph.facts[name]) for name in inputs)
-    alone.graph.output.extend(describe(name, graph.facts[name]) for name in outputs)
-    try:
-        parts = onnx.inliner.inline_selected_functions(alone, [(node.domain, node.op_type)], False, True).graph
-    except (RuntimeError, onnx.checker.ValidationError):
+    alone = _alone(splice, node)
+    if not (expanded := _expanded(splice, alone) or _expanded_at_another_opset(splice, alone)):
         return False
-    if any(part.op_type == node.op_type for part in parts.node):
-        return False
-    for result, output in zip(splice.inline(parts, inputs), outputs, strict=True):
-        splice.op("Identity", result, into=output)
+    parts = expanded.graph
+    # Each place gets the same names from ONNX, and `inline` renames only those of the outermost graph.
+    inner = {name for scope in list(all_graphs(parts))[1:] for name in defined_names(scope)} - {""}
+    renames = {name: splice.name(f"{node.name or node.op_type}/{name}") for name in sorted(inner)}
+    for scope in list(all_graphs(parts))[1:]:
+        del scope.value_info[:]
+        for value in (*scope.input, *scope.output):
+            value.name = renames.get(value.name, value.name)
+        for tensor in scope.initializer:
+            tensor.name = renames[tensor.name]
+        for part in scope.node:
+            part.input[:], part.output[:] = (
+                [renames.get(name, name) for name in names] for names in (part.input, part.output)
+            )
+    results = splice.inline(parts, [value.name for value in parts.input])
+    for result, value in zip(results, parts.output, strict=True):
+        splice.op("Identity", result, into=value.name)
     return True
+
+
+def _is_defined(splice: Splice, node: NodeProto) -> bool:
+    schema = splice.graph.schema(node)
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))  # type: ignore[attr-defined]
+
+
+def _alone(splice: Splice, node: NodeProto) -> ModelProto:
+    """A definition may depend on types and sizes, so it is told only those that are proven."""
+    graph = splice.graph
+    alone = ModelProto(ir_version=max(graph.model.ir_version, 4), opset_import=graph.model.opset_import)
+    alone.graph.name = "alone"
+    alone.graph.node.append(node)
+    for name in dict.fromkeys(filter(None, node.input)):
+        is_tensor = graph.facts[name].elem_type
+        proven = helper.make_tensor_value_info(name, type_of(splice, name), splice.dims(name))
+        alone.graph.input.append(proven if is_tensor else describe(name, graph.facts[name]))
+    alone.graph.output.extend(map(helper.make_empty_tensor_value_info, filter(None, node.output)))
+    return alone
+
+
+def _expanded(splice: Splice, model: ModelProto) -> ModelProto | None:
+    first = model.graph.node[0]
+    wanted = {(first.domain, first.op_type)}
+    try:
+        for _ in range(_DEEPEST):
+            model = onnx.inliner.inline_selected_functions(model, sorted(wanted), False, True)
+            model = onnx.shape_inference.infer_shapes(model, strict_mode=not bodies(first))
+            parts = [part for part in all_nodes(model.graph.node) if part.op_type not in _BASIC]
+            nested = {(part.domain, part.op_type) for part in parts if _is_defined(splice, part)}
+            if nested <= wanted:
+                break
+            wanted = nested
+    except _ONNX_ERRORS:
+        return None
+    return None if any(part.op_type == first.op_type for part in model.graph.node) else model
+
+
+def _expanded_at_another_opset(splice: Splice, alone: ModelProto) -> ModelProto | None:
+    """For a definition that is written in older or newer operators than the model's."""
+    schema = splice.graph.schema(alone.graph.node[0])
+    versions = (*schema.function_opset_versions, *schema.context_dependent_function_opset_versions)  # type: ignore[union-attr]
+    nearest = min(versions, key=lambda version: abs(version - splice.graph.opset))
+    for entry in alone.opset_import:
+        entry.version = nearest if entry.domain in ("", "ai.onnx") else entry.version
+    if not (expanded := _expanded(splice, alone)):
+        return None
+    try:
+        return onnx.version_converter.convert_version(expanded, splice.graph.opset)
+    except (*_ONNX_ERRORS, onnx.version_converter.ConvertError):
+        return None

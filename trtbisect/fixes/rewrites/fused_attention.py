@@ -2,7 +2,6 @@
 
 from itertools import accumulate, pairwise
 
-import ml_dtypes
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
@@ -32,7 +31,7 @@ def spell_out_attention(splice: Splice, node: NodeProto) -> bool:
             op("Cast", op("Sqrt", op("Cast", _size(splice, query, 3), to=TensorProto.FLOAT)), to=elem_type),
         )
     scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
-    lowest = np.array(ml_dtypes.finfo(dtype).min, dtype)
+    lowest = np.nextafter(np.array(-np.inf, dtype), np.array(0, dtype))
     if mask := names[3 if is_projecting else 4]:
         if not (seen := _unmasked(splice, mask, scores)):
             return False

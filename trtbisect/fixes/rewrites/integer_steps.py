@@ -40,7 +40,11 @@ def _same_operator(carriers: Carriers, node: NodeProto) -> None:
         twin.input[0] = carriers.read(node.input[0], real(first.offset)) if first.is_int8 else first.name
     else:
         for slot in narrow:
-            twin.input[slot] = carriers.read(node.input[slot])
+            held = carriers.carrier(node.input[slot])
+            is_measured = operator in ("Shape", "Size")
+            twin.input[slot] = held.name if held and is_measured else carriers.read(node.input[slot])
+            if held and held.is_int8 and not is_measured:
+                splice.remarks.append(f"{operator} of int8 is done in float32, so the layer after it loses int8.")
     twin.name = splice.name(f"{node.name or operator}/wide")
     splice.nodes.append(twin)
     for slot, name in enumerate(node.output):

@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto, helper
 from trtbisect.fixes.rewrites.carriers import INT8_ZERO, ONE, RANGES, ZERO, Carrier, Carriers, fits, is_all, real
 from trtbisect.fixes.rewrites.integer_steps import Step
 from trtbisect.fixes.rewrites.splice import Declined, Operand
-from trtbisect.fixes.rewrites.tensor_types import inputs_of, rank_of, type_of
+from trtbisect.fixes.rewrites.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 from trtbisect.graph.protos import attributes
 
 IN_FLOAT = (
@@ -52,14 +52,21 @@ def _dequantize(carriers: Carriers, name: str, scale: Operand, zero: Operand) ->
 
 def _finish(carriers: Carriers, values: Operand, result: str) -> None:
     splice, elem_type = carriers.splice, type_of(carriers.splice, result)
-    if isinstance(values, str) and elem_type == TensorProto.FLOAT and values in splice.nodes[-1].output:
-        splice.nodes[-1].output[0] = result
+    if isinstance(values, str) and elem_type == TensorProto.FLOAT:
+        splice.op("Identity", values, into=result)
     elif isinstance(values, str) or splice.is_result(result):
         splice.op("Cast", values, into=result, to=elem_type)
     else:
         splice.weights.append(
             splice.graph.store.tensor(values.astype(helper.tensor_dtype_to_np_dtype(elem_type)), result)
         )
+
+
+def _can_stay(carriers: Carriers, node: NodeProto, scale: Operand) -> bool:
+    """Whether ONNX's own Q or DQ can take this node's scale. onnxruntime's took more kinds, sooner."""
+    splice = carriers.splice
+    is_plain = splice.graph.opset >= 13 and type_of(splice, node.input[1]) == TensorProto.FLOAT
+    return carriers.keeps_int8 and _is_scale(scale) and (node.domain != MICROSOFT or is_plain)
 
 
 def _layout(node: NodeProto) -> dict[str, Any]:
@@ -80,7 +87,7 @@ def _zeros_like_scale(carriers: Carriers, node: NodeProto, elem_type: int) -> Op
 def _quantize_linear(carriers: Carriers, node: NodeProto) -> None:
     splice, result = carriers.splice, node.output[0]
     (scale, zero), elem_type = _scale_and_zero(carriers, node), type_of(splice, result)
-    if carriers.keeps_int8 and elem_type in _MIDDLE and is_all(zero, _MIDDLE[elem_type]) and _is_scale(scale):
+    if elem_type in _MIDDLE and is_all(zero, _MIDDLE[elem_type]) and _can_stay(carriers, node, scale):
         zeros = _zeros_like_scale(carriers, node, TensorProto.INT8)
         kept = splice.op("QuantizeLinear", node.input[0], node.input[1], zeros, **_layout(node))
         carriers.write(result, Carrier(kept, _MIDDLE[elem_type], is_int8=True))
@@ -106,7 +113,7 @@ def _dequantize_linear(carriers: Carriers, node: NodeProto) -> None:
             splice.remarks.append("Weights with a zero point stay 8 bits wide in the file, but are used in float.")
     elif held and held.is_int8 and is_all(zero, held.offset):
         kept = held.name
-    if kept and _is_scale(scale) and type_of(splice, result) == type_of(splice, node.input[1]):
+    if kept and _can_stay(carriers, node, scale) and type_of(splice, result) == type_of(splice, node.input[1]):
         zeros = _zeros_like_scale(carriers, node, elem_type)
         splice.op("DequantizeLinear", kept, node.input[1], zeros, into=result, **_layout(node))
     else:

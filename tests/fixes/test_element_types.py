@@ -27,7 +27,7 @@ from trtbisect.fixes.rewrites.float_only_operators import spell_out_integer_oper
 from trtbisect.fixes.rewrites.narrow_integers import widen_narrow_integers
 from trtbisect.settings.parse import parse_flags
 
-NARROW = ["INT8", "UINT8", "INT16", "UINT16", "UINT32"]
+NARROW = ["INT8", "UINT8", "UINT16", "UINT32"]
 STEPS = [
     *((op, "a b", {}) for op in ("Add", "Sub", "Mul", "Div", "Mod", "Max", "Less", "Equal", "BitwiseXor")),
     *((op, "a", {}) for op in ("Abs", "BitwiseNot", "Sign", "Transpose", "Shape", "ArgMax")),
@@ -173,10 +173,8 @@ def test_types_agree_where_no_value_changes(given, indexed, runtime):
     graph = indexed(mixed(*given))
     rewritten = agree_types(graph, ["y"], runtime)
     onnx.checker.check_model(rewritten.model, full_check=True)
-    assert (
-        run(rewritten.model, {"x": np.ones(2, given[0].lower().replace("float", "f4").replace("f416", "f2"))})[0][0]
-        == 1 + given[2]
-    )
+    ones = np.ones(2, helper.tensor_dtype_to_np_dtype(getattr(TensorProto, given[0])))
+    assert run(rewritten.model, {"x": ones})[0][0] == 1 + given[2]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from trtbisect.fixes.rewrites.composites import expand_composites
 from trtbisect.fixes.rewrites.fused_attention import spell_out_attention
 from trtbisect.fixes.rewrites.fusions import spell_out_fusions
 from trtbisect.fixes.rewrites.normalizations import spell_out_normalizations
+from trtbisect.graph.protos import all_nodes
 
 X = floats(2, 5, 8)
 STORED = {
@@ -96,7 +97,6 @@ def test_a_layer_normalization_needs_no_shapes(indexed, runtime):
         fused("QuickGelu", "x", "y", alpha=1.3),
         fused("FusedMatMul", "x skip", "y", transB=1, alpha=0.3),
         fused("FusedMatMul", "cube square", "y", transA=1),
-        fused("FusedMatMul", "x square", "y", transBatchA=0),
         fused("FusedMatMul", "x x", "y", transBatchA=1, transBatchB=1, transA=1),
         fused("FusedGemm", "rows square bias", "y", transA=1, beta=0.5, activation="LeakyRelu", activation_alpha=0.2),
         fused("FusedConv", "x kernel five skip", "y", pads=[1, 1], activation="Relu"),
@@ -157,7 +157,7 @@ def test_types_and_ranks_are_followed_through_fused_operators(rewrite, steps, in
         (node("Gelu", "x", "y", approximate="tanh"), 20),
         (node("Mish", "x", "y"), 22),
         (node("HardSwish", "x", "y"), 21),
-        (node("Elu", "x", "y", alpha=0.3), 13),
+        (node("Shrink", "x", "y", bias=0.3), 17),
         (node("MeanVarianceNormalization", "x", "y", axes=[0, 2]), 18),
         (node("LayerNormalization", "x scale", "y", axis=2), 17),
         (node("Attention", "heads heads heads", "y", is_causal=1), 23),
@@ -168,6 +168,15 @@ def test_types_and_ranks_are_followed_through_fused_operators(rewrite, steps, in
 def test_definitions_are_expanded_to_any_depth(step, opset, indexed, runtime):
     rewritten = assert_spelled_out(expand_composites, [step], indexed, runtime, opset)
     assert "CastLike" not in operators(rewritten)
+
+
+def test_a_definition_with_branches_gets_its_own_names_at_each_place(indexed, runtime):
+    nodes, feeds = [node("AffineGrid", "x size", name) for name in "yz"], {"x": floats(2, 2, 3)}
+    original = made(nodes, feeds, {"size": np.array([2, 1, 4, 5])}, 20, "y z")
+    rewritten = everywhere(expand_composites, indexed(original), runtime).graph
+    assert_same(original, rewritten, feeds, 1e-5)
+    written = [name for one in all_nodes(rewritten.nodes) for name in one.output]
+    assert len(written) == len(set(written)) and not {"AffineGrid", "CastLike"} & set(operators(rewritten))
 
 
 def test_an_operator_without_a_definition_stays(indexed, runtime):

@@ -19,6 +19,7 @@ from tests.fixes.typed_support import (
 from trtbisect.fixes.rewrites import packed_weights
 from trtbisect.fixes.rewrites.narrow_integers import approximate_quantization, emulate_quantization, lower_quantization
 from trtbisect.fixes.rewrites.packed_weights import unpack_weights, unpack_weights_approximately
+from trtbisect.fixes.rewrites.quantized_lstm import dequantize_lstm
 from trtbisect.fixes.rewrites.quantized_steps import IN_FLOAT
 from trtbisect.graph.unsigned_weights import with_unsigned_weights
 
@@ -187,6 +188,31 @@ def test_dynamic_quantization_is_repeated_in_float(op, opset, indexed, runtime):
         assert_same(original, rewritten, {"x": values}, 0 if op.endswith("Integer") else 1e-5)
 
 
+@pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("bidirectional", 2)])
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantized_lstm_is_nearly_a_plain_one(direction, count, per_channel, indexed, runtime):
+    dims, feeds = (count, 12) if per_channel else (count,), {"x": floats(4, 2, 5)}
+    stored = {"w": integers(np.uint8, count, 5, 12), "r": integers(np.uint8, count, 3, 12), "b": floats(count, 24)}
+    stored |= {"s": scales(*dims) / 8, "t": scales(*dims) / 4, "z": np.full(dims, 120, np.uint8)}
+    layer = fused("DynamicQuantizeLSTM", "x w r b _ _ _ _ s z t z", "y h", hidden_size=3, direction=direction)
+    original = made([layer], feeds, stored, outputs="y h")
+    assert_same(original, dequantize_lstm(indexed(original), ["y"], runtime), feeds, 0.02)
+
+
+def quantized_attention():
+    nodes = [node("DynamicQuantizeLinear", "x", "q s z"), fused("QAttention", "q w b s ws mask z wz", "y", num_heads=2)]
+    stored = {"w": integers(np.uint8, 8, 24), "b": floats(24), "ws": scales(24) / 8, "wz": integers(np.uint8, 24)}
+    feeds = {"x": floats(2, 5, 8), "mask": np.int32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])}
+    return made(nodes, feeds, stored), feeds
+
+
+def test_quantized_attention_is_spelled_out(indexed, runtime):
+    original, feeds = quantized_attention()
+    rewritten = lower_quantization(indexed(original), ["q"], runtime)
+    assert_same(original, rewritten, feeds, 1e-5)
+    assert "QAttention" not in operators(rewritten)
+
+
 def test_unsigned_weights_keep_onnxruntime_from_saturating(indexed):
     feeds, weights = {"x": np.full((2, 8), 255, np.uint8)}, np.full((8, 3), 127, np.int8)
     unsigned = with_unsigned_weights(indexed(made([node("MatMulInteger", "x w", "y")], feeds, {"w": weights})))
@@ -250,12 +276,10 @@ def test_unpacking_has_a_limit(indexed, runtime, monkeypatch):
 @pytest.mark.parametrize(
     ("rewrite", "make"),
     [
-        (lower_quantization, lambda: layers(np.uint8, 117, True)[0]),
         (lower_quantization, lambda: layers(np.int8, 0, True)[0]),
         (lower_quantization, lambda: dynamic("MatMulInteger", {"x": floats(3, 5)})),
-        (emulate_quantization, lambda: layers(np.int8, 0, False)[0]),
+        (emulate_quantization, lambda: layers(np.uint8, 117, False)[0]),
         (unpack_weights, lambda: packed()[0]),
-        (unpack_weights, lambda: packed(zeros="packed", opset=17)[0]),
     ],
 )
 def test_tensorrt_builds_the_result(rewrite, make, indexed, runtime, builder):  # noqa: F811

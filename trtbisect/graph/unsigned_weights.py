@@ -16,6 +16,7 @@ _SLOTS = {
     **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), (2, 3, 5)),
     "DynamicQuantizeMatMul": (0, 1, 3),
     "MatMulIntegerToFloat": (4, 1, 5),
+    "QAttention": (0, 1, 7),
 }
 """Of an input that has the activations' type, of the weights, and of their zero point."""
 

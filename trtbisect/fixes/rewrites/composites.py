@@ -1,13 +1,15 @@
 """Operators that ONNX defines in terms of others, such as Attention and LayerNormalization."""
 
+from contextlib import suppress
+
 import onnx.inliner
 import onnx.version_converter
-from onnx import ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from trtbisect.fixes.rewrites.splice import Splice, rewrite
 from trtbisect.fixes.rewrites.tensor_types import type_of
 from trtbisect.graph.cut import describe
-from trtbisect.graph.protos import all_graphs, all_nodes, bodies, defined_names
+from trtbisect.graph.protos import all_graphs, all_nodes, bodies, defined_names, is_op, rename_reads
 
 _BASIC = {
     *("Celu", "Clip", "DepthToSpace", "Elu", "Gemm", "GreaterOrEqual", "HardSigmoid", "LeakyRelu", "LessOrEqual"),
@@ -27,23 +29,26 @@ def expand_composites(splice: Splice, node: NodeProto) -> bool:
     if not (expanded := _expanded(splice, alone) or _expanded_at_another_opset(splice, alone)):
         return False
     parts = expanded.graph
-    # Each place gets the same names from ONNX, and `inline` renames only those of the outermost graph.
-    inner = {name for scope in list(all_graphs(parts))[1:] for name in defined_names(scope)} - {""}
-    renames = {name: splice.name(f"{node.name or node.op_type}/{name}") for name in sorted(inner)}
-    for scope in list(all_graphs(parts))[1:]:
-        del scope.value_info[:]
-        for value in (*scope.input, *scope.output):
-            value.name = renames.get(value.name, value.name)
-        for tensor in scope.initializer:
-            tensor.name = renames[tensor.name]
-        for part in scope.node:
-            part.input[:], part.output[:] = (
-                [renames.get(name, name) for name in names] for names in (part.input, part.output)
-            )
+    _rename_within_bodies(splice, parts, node.name or node.op_type)
     results = splice.inline(parts, [value.name for value in parts.input])
     for result, value in zip(results, parts.output, strict=True):
         splice.op("Identity", result, into=value.name)
     return True
+
+
+def _rename_within_bodies(splice: Splice, graph: GraphProto, prefix: str) -> None:
+    """ONNX gives every place, and both branches of an If, the same names. `inline` renames only the outermost."""
+    for body in (body for part in graph.node for body in bodies(part)):
+        renames = {name: splice.name(f"{prefix}/{name}") for name in sorted(defined_names(body)) if name}
+        del body.value_info[:]
+        for value in (*body.input, *body.output):
+            value.name = renames.get(value.name, value.name)
+        for tensor in body.initializer:
+            tensor.name = renames[tensor.name]
+        for part in body.node:
+            rename_reads(part, renames)
+            part.output[:] = [renames.get(name, name) for name in part.output]
+        _rename_within_bodies(splice, body, prefix)
 
 
 def _is_defined(splice: Splice, node: NodeProto) -> bool:
@@ -67,19 +72,28 @@ def _alone(splice: Splice, node: NodeProto) -> ModelProto:
 
 def _expanded(splice: Splice, model: ModelProto) -> ModelProto | None:
     first = model.graph.node[0]
-    wanted = {(first.domain, first.op_type)}
-    try:
+    wanted, expanded = {(first.domain, first.op_type)}, None
+    with suppress(*_ONNX_ERRORS):  # An inner definition that cannot be expanded stays.
         for _ in range(_DEEPEST):
             model = onnx.inliner.inline_selected_functions(model, sorted(wanted), False, True)
-            model = onnx.shape_inference.infer_shapes(model, strict_mode=not bodies(first))
-            parts = [part for part in all_nodes(model.graph.node) if part.op_type not in _BASIC]
-            nested = {(part.domain, part.op_type) for part in parts if _is_defined(splice, part)}
-            if nested <= wanted:
+            if any(part.op_type == first.op_type for part in model.graph.node):
                 break
-            wanted = nested
-    except _ONNX_ERRORS:
-        return None
-    return None if any(part.op_type == first.op_type for part in model.graph.node) else model
+            expanded = model = onnx.shape_inference.infer_shapes(model)
+            _name_cast_types(model.graph)
+            parts = (part for part in all_nodes(model.graph.node) if part.op_type not in _BASIC)
+            if not (wanted := {(part.domain, part.op_type) for part in parts if _is_defined(splice, part)}):
+                break
+    return expanded
+
+
+def _name_cast_types(graph: GraphProto) -> None:
+    """Makes each CastLike a Cast. ONNX's inliner cannot within bodies, where it knows no types."""
+    values = (value for scope in all_graphs(graph) for value in (*scope.input, *scope.value_info, *scope.output))
+    types = {value.name: elem_type for value in values if (elem_type := value.type.tensor_type.elem_type)}
+    for part in all_nodes(graph.node):
+        if is_op(part, "CastLike") and part.input[1] in types:
+            part.op_type = "Cast"
+            part.attribute.append(helper.make_attribute("to", types[part.input.pop()]))
 
 
 def _expanded_at_another_opset(splice: Splice, alone: ModelProto) -> ModelProto | None:

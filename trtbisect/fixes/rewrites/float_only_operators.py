@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from trtbisect.fixes.rewrites.splice import Declined, Splice, rewrite
 from trtbisect.fixes.rewrites.tensor_types import rank_of, type_of
@@ -36,6 +36,9 @@ def _matmul(splice: Splice, node: NodeProto) -> bool:
         raise Declined(f"an integer MatMul would hold {products:,} products, and the limit is {_MOST_PRODUCTS:,}.")
     if ranks[1] != 1:
         left, right = op("Unsqueeze", left, axes=[-1]), right if ranks[0] == 1 else op("Unsqueeze", right, axes=[-3])
-    op("ReduceSum", op("Mul", left, right), into=node.output[0], axes=[-1 if ranks[1] == 1 else -2], keepdims=0)
+    # onnxruntime's ReduceSum of int32 saturates where its MatMul wraps around.
+    terms = op("Cast", op("Mul", left, right), to=TensorProto.INT64)
+    total = op("ReduceSum", terms, axes=[-1 if ranks[1] == 1 else -2], keepdims=0)
+    op("Cast", total, into=node.output[0], to=type_of(splice, node.input[0]))
     splice.remarks.append(f"An integer MatMul holds all its products, {depth:,} times the size of its result.")
     return True

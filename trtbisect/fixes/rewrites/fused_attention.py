@@ -12,14 +12,21 @@ from trtbisect.graph.protos import attributes
 
 @rewrite("Spell out with MatMul and Softmax {nodes}.", f"{MICROSOFT}.Attention", f"{MICROSOFT}.MultiHeadAttention")
 def spell_out_attention(splice: Splice, node: NodeProto) -> bool:
-    settings, is_projecting = attributes(node), node.op_type == "Attention"
-    cache = node.input[4:5] if is_projecting else node.input[6:]
-    reads_cache = any(name and (splice.readers(name) or splice.is_result(name)) for name in node.output[1:])
-    if any(cache) or reads_cache or settings.get("do_rotary"):
+    names = inputs_of(node, 6)
+    if node.op_type == "Attention":
+        return attend(splice, node, _projected(splice, node), names[3], names[5], cache=names[4])
+    return attend(splice, node, _given(splice, node), names[4], names[5], cache="".join(node.input[6:]))
+
+
+def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, bias: str, cache: str) -> bool:
+    """Writes the node's output from the heads of its query, key and value."""
+    settings = attributes(node)
+    returns_cache = any(name and (splice.readers(name) or splice.is_result(name)) for name in node.output[1:])
+    if cache or returns_cache or settings.get("do_rotary"):
         raise Declined("the attention has a cache or rotary embeddings; export it without onnxruntime's fusions.")
-    if not (heads := (_projected if is_projecting else _given)(splice, node)):
+    if not heads:
         return False
-    op, (query, key, value), names = splice.op, heads, inputs_of(node, 6)
+    op, (query, key, value) = splice.op, heads
     elem_type = type_of(splice, node.output[0])
     dtype = helper.tensor_dtype_to_np_dtype(elem_type)
     if settings.get("scale"):
@@ -32,12 +39,12 @@ def spell_out_attention(splice: Splice, node: NodeProto) -> bool:
         )
     scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
     lowest = np.nextafter(np.array(-np.inf, dtype), np.array(0, dtype))
-    if mask := names[3 if is_projecting else 4]:
+    if mask:
         if not (seen := _unmasked(splice, mask, scores)):
             return False
         penalty = np.array(max(settings.get("mask_filter_value", -10000), float(lowest)), dtype)
         scores = op("Add", scores, op("Where", seen, np.array(0, dtype), penalty))
-    scores = op("Add", scores, names[5]) if names[5] else scores
+    scores = op("Add", scores, bias) if bias else scores
     if settings.get("unidirectional"):
         rows = op("Reshape", _positions(splice, scores, 2), np.array([-1, 1]))
         scores = op("Where", op("Greater", _positions(splice, scores, 3), rows), lowest, scores)
@@ -55,7 +62,7 @@ def _projected(splice: Splice, node: NodeProto) -> list[str] | None:
     heads = []
     for start, end in pairwise(accumulate(settings.get("qkv_hidden_sizes") or [dims[-1] // 3] * 3, initial=0)):
         weights, bias = (name and _columns(splice, name, start, end) for name in parameters)
-        heads.append(_heads(splice, splice.op("MatMul", source, weights), bias, settings["num_heads"]))
+        heads.append(split_heads(splice, splice.op("MatMul", source, weights), bias, settings["num_heads"]))
     return heads
 
 
@@ -66,7 +73,7 @@ def _given(splice: Splice, node: NodeProto) -> list[str] | None:
     # With three inputs, the query has three axes, and the key has as many as the value.
     rank = rank_of(splice, sources[1]) or rank_of(splice, sources[2])
     if rank == 4 and not bias:
-        return [_heads(splice, sources[0], "", count), *sources[1:]]
+        return [split_heads(splice, sources[0], "", count), *sources[1:]]
     if rank != 3:
         return None
     biases = ["", "", ""]
@@ -74,7 +81,7 @@ def _given(splice: Splice, node: NodeProto) -> list[str] | None:
         width = op("Gather", op("Shape", sources[0]), np.array([2]))
         bounds = pairwise([splice.constant(np.array([0])), width, op("Add", width, width), op("Shape", bias)])
         biases = [op("Slice", bias, start, end) for start, end in bounds]
-    return [_heads(splice, source, part, count) for source, part in zip(sources, biases, strict=True)]
+    return [split_heads(splice, source, part, count) for source, part in zip(sources, biases, strict=True)]
 
 
 def _columns(splice: Splice, name: str, start: int, end: int) -> str:
@@ -83,7 +90,7 @@ def _columns(splice: Splice, name: str, start: int, end: int) -> str:
     return splice.op("Slice", name, starts=[start], ends=[end], axes=[-1])
 
 
-def _heads(splice: Splice, values: str, bias: str, count: int) -> str:
+def split_heads(splice: Splice, values: str, bias: str, count: int) -> str:
     """From (batch, length, width) to (batch, heads, length, width of a head)."""
     split = splice.op("Reshape", splice.op("Add", values, bias) if bias else values, np.array([0, 0, count, -1]))
     return splice.op("Transpose", split, perm=[0, 2, 1, 3])

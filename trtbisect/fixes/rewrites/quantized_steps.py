@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from trtbisect.fixes.rewrites.carriers import INT8_ZERO, ONE, RANGES, ZERO, Carrier, Carriers, fits, is_all, real
+from trtbisect.fixes.rewrites.fused_attention import attend, split_heads
 from trtbisect.fixes.rewrites.integer_steps import Step
 from trtbisect.fixes.rewrites.splice import Declined, Operand
 from trtbisect.fixes.rewrites.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
@@ -200,6 +201,20 @@ def _product_to_float(carriers: Carriers, node: NodeProto) -> None:
     )
 
 
+def _attention(carriers: Carriers, node: NodeProto) -> None:
+    splice = carriers.splice
+    source, weights, bias, scale, weight_scale, mask, zero, weight_zero, cache = inputs_of(node, 9)
+    total = _product(carriers, node, [source, zero, weights, weight_zero], _WEIGHT_UNIT)
+    factor = carriers.apply("Mul", carriers.parameter(scale), carriers.parameter(weight_scale))
+    values = splice.op("Mul", total, carriers.apply("Div", factor, _WEIGHT_UNIT))
+    values = splice.op("Add", splice.op("Cast", values, to=type_of(splice, bias)), bias)
+    thirds = splice.op("Reshape", values, np.array([0, 0, 3, -1]))
+    parts = (splice.op("Gather", thirds, np.array(index), axis=2) for index in range(3))
+    heads = [split_heads(splice, part, "", attributes(node)["num_heads"]) for part in parts]
+    if not attend(splice, node, heads, mask, "", cache):
+        raise Declined(f"the attention mask {mask} is of an unknown kind.")
+
+
 def _between_quantizers(carriers: Carriers, node: NodeProto) -> None:
     """onnxruntime's QLinearAdd and the like: (tensor, scale, zero) for each input, then the output's scale and zero."""
     splice, settings, operator = carriers.splice, attributes(node), node.op_type.removeprefix("QLinear")
@@ -224,6 +239,7 @@ QUANTIZED_STEPS: dict[str, Step] = {
     "QuantizeLinear": _quantize_linear,
     "DequantizeLinear": _dequantize_linear,
     "DynamicQuantizeLinear": _dynamic_quantize,
+    "QAttention": _attention,
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), _integer_product),
     **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), _scaled_product),
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _product_to_float),

@@ -13,7 +13,6 @@ _TYPED_LIKE_INPUT = {
     "DequantizeLinear": 1,
     "DynamicQuantizeLSTM": 0,
     "EmbedLayerNormalization": 2,
-    "GatherBlockQuantized": 2,
     "MatMulIntegerToFloat": 2,
     "MatMulNBits": 2,
     "QAttention": 2,

@@ -213,6 +213,16 @@ def test_quantized_attention_is_spelled_out(indexed, runtime):
     assert "QAttention" not in operators(rewritten)
 
 
+def test_a_quantized_embedding_is_spelled_out(indexed, runtime):
+    tables = {"words": (9, 8), "places": (7, 8), "kinds": (2, 8), "gamma": (8,), "beta": (8,)}
+    stored = {name: integers(np.uint8, *dims, seed=len(name)) for name, dims in tables.items()}
+    stored |= {"s": SCALE, "t": SCALE / 3, "z": np.uint8(99), "u": np.uint8(140)}
+    layer = fused("QEmbedLayerNormalization", f"ids mask {' '.join(tables)} mask s t s t s z z u u z", "y lengths")
+    feeds = {"ids": integers(np.int32, 2, 3) % 9, "mask": np.int32([[1, 1, 0], [1, 0, 0]])}
+    original = made([layer], feeds, stored, outputs="y lengths")
+    assert_same(original, lower_quantization(indexed(original), ["y"], runtime), feeds, 1e-5)
+
+
 def test_unsigned_weights_keep_onnxruntime_from_saturating(indexed):
     feeds, weights = {"x": np.full((2, 8), 255, np.uint8)}, np.full((8, 3), 127, np.int8)
     unsigned = with_unsigned_weights(indexed(made([node("MatMulInteger", "x w", "y")], feeds, {"w": weights})))

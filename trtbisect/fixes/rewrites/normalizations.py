@@ -30,7 +30,7 @@ def spell_out_normalizations(splice: Splice, node: NodeProto) -> bool:
         return _layer(splice, node)
     if node.op_type in _WITH_SKIP:
         return _with_skip(splice, node)
-    return _embedding(splice, node) if node.domain == MICROSOFT else _channels(splice, node)
+    return embed(splice, node, inputs_of(node, 9)) if node.domain == MICROSOFT else _channels(splice, node)
 
 
 def _normalize(
@@ -81,8 +81,9 @@ def _with_skip(splice: Splice, node: NodeProto) -> bool:
     return True
 
 
-def _embedding(splice: Splice, node: NodeProto) -> bool:
-    op, (tokens, segments, words, places, kinds, scale, shift, mask, positions) = splice.op, inputs_of(node, 9)
+def embed(splice: Splice, node: NodeProto, inputs: list[str]) -> bool:
+    """Writes the node's outputs, as an EmbedLayerNormalization with these inputs would."""
+    op, (tokens, segments, words, places, kinds, scale, shift, mask, positions) = splice.op, inputs
     if positions:
         placed = op("Gather", places, positions)
     else:
@@ -100,7 +101,7 @@ def _embedding(splice: Splice, node: NodeProto) -> bool:
 def _finish_fused(
     splice: Splice, node: NodeProto, total: str, scale: str, shift: str, centers: bool, sums: list[str]
 ) -> None:
-    elem_type, epsilon = type_of(splice, scale), attributes(node).get("epsilon", _FUSED_EPSILON)
+    elem_type, epsilon = type_of(splice, node.output[0]), attributes(node).get("epsilon", _FUSED_EPSILON)
     found = _normalize(splice, total, (elem_type, elem_type), [-1], epsilon, centers)
     _scale(splice, found.values, scale, shift, node.output[0])
     for name in filter(None, sums):

@@ -11,6 +11,7 @@ from onnx import NodeProto, TensorProto, helper
 from trtbisect.fixes.rewrites.carriers import INT8_ZERO, ONE, RANGES, ZERO, Carrier, Carriers, fits, is_all, real
 from trtbisect.fixes.rewrites.fused_attention import attend, split_heads
 from trtbisect.fixes.rewrites.integer_steps import Step
+from trtbisect.fixes.rewrites.normalizations import embed
 from trtbisect.fixes.rewrites.splice import Declined, Operand
 from trtbisect.fixes.rewrites.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 from trtbisect.graph.protos import attributes
@@ -215,6 +216,15 @@ def _attention(carriers: Carriers, node: NodeProto) -> None:
         raise Declined(f"the attention mask {mask} is of an unknown kind.")
 
 
+def _embedding(carriers: Carriers, node: NodeProto) -> None:
+    names = inputs_of(node, 18)
+    tables = (
+        name and carriers.named(_dequantize(carriers, name, carriers.parameter(scale), carriers.parameter(zero)))
+        for name, scale, zero in zip(names[2:7], names[8:13], names[13:], strict=True)
+    )
+    embed(carriers.splice, node, [*names[:2], *tables, names[7], ""])
+
+
 def _between_quantizers(carriers: Carriers, node: NodeProto) -> None:
     """onnxruntime's QLinearAdd and the like: (tensor, scale, zero) for each input, then the output's scale and zero."""
     splice, settings, operator = carriers.splice, attributes(node), node.op_type.removeprefix("QLinear")
@@ -240,6 +250,7 @@ QUANTIZED_STEPS: dict[str, Step] = {
     "DequantizeLinear": _dequantize_linear,
     "DynamicQuantizeLinear": _dynamic_quantize,
     "QAttention": _attention,
+    "QEmbedLayerNormalization": _embedding,
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), _integer_product),
     **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), _scaled_product),
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _product_to_float),

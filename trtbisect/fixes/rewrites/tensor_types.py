@@ -16,6 +16,9 @@ _TYPED_LIKE_INPUT = {
     "MatMulIntegerToFloat": 2,
     "MatMulNBits": 2,
     "QAttention": 2,
+    "QEmbedLayerNormalization": 8,
+    "SkipLayerNormalization": 2,
+    "SkipSimplifiedLayerNormalization": 2,
     "QLinearConcat": 2,
     "QLinearConv": 7,
     "QLinearMatMul": 7,
@@ -23,7 +26,7 @@ _TYPED_LIKE_INPUT = {
 }
 _KEEP_RANK = ("Cast", "Dropout", "Erf", "Identity", "MatMulNBits", "Relu", "Sigmoid", "Softmax", "Tanh", "Transpose")
 _BROADCAST = ("Add", "Div", "FusedMatMul", "MatMul", "Mul", "Sub")
-_SEQUENCES = ("Attention", "EmbedLayerNormalization", "MultiHeadAttention", "QAttention")
+_SEQUENCES = ("Attention", "EmbedLayerNormalization", "MultiHeadAttention", "QAttention", "QEmbedLayerNormalization")
 
 
 def inputs_of(node: NodeProto, count: int) -> list[str]:
@@ -47,7 +50,7 @@ def rank_of(splice: Splice, name: str) -> int | None:
             return None
         is_first = name == node.output[0]
         if node.domain == MICROSOFT and node.op_type in _SEQUENCES:
-            is_lengths = node.op_type == "EmbedLayerNormalization" and name in node.output[1:2]
+            is_lengths = node.op_type.endswith("EmbedLayerNormalization") and name in node.output[1:2]
             return max(least, 3 if is_first else 1) if is_first or is_lengths else None
         if node.op_type in _BROADCAST:
             name, other = sorted(node.input, key=lambda operand: splice.dims(operand) is not None)
@@ -77,7 +80,7 @@ def _source_of_type(splice: Splice, node: NodeProto, slot: int) -> str | int:
         return TensorProto.FLOAT if slot == 1 else TensorProto.UINT8
     if operator == "QGemm":
         return inputs_of(node, 9)[8] or TensorProto.FLOAT
-    if operator == "EmbedLayerNormalization" and slot == 1:
+    if operator.endswith("EmbedLayerNormalization") and slot == 1:
         return TensorProto.INT32
     if operator in _TYPED_LIKE_INPUT:
         return node.input[_TYPED_LIKE_INPUT[operator]]

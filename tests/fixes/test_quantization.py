@@ -68,6 +68,17 @@ def test_weights_lose_their_zero_point(dtype, layout, dims, is_input, indexed, r
     assert not {"w", "z"} & set(rewritten.initializers)
 
 
+@pytest.mark.parametrize(("rows", "stays"), [(8, True), (7, False)])
+def test_whole_blocks_stay_quantized_whatever_the_sign_of_their_scales(rows, stays, indexed, runtime):
+    nodes = [node("DequantizeLinear", "w s", "d", axis=0, block_size=4), node("MatMul", "x d", "y")]
+    feeds, weights = {"x": floats(2, rows)}, (integers(np.int8, rows, 3) >> 4).astype(ml_dtypes.int4)
+    original = made(nodes, feeds, {"w": weights, "s": np.float32([[0.1, -0.2, 0], [-0.3, 0.4, 0.5]])}, 21)
+    rewritten = lower_quantization(indexed(original), ["d"], runtime)
+    assert_same(original, rewritten, feeds, 1e-6)
+    kept = [one.input[1] for one in rewritten.nodes if one.op_type == "DequantizeLinear"]
+    assert [(rewritten.store.array(rewritten.initializers[name]) > 0).all() for name in kept] == [True] * stays
+
+
 def test_a_scale_and_zero_point_may_be_inputs(indexed, runtime):
     feeds = {"x": floats(2, 3, 9), "s": scales(3), "z": integers(np.uint8, 3)}
     original = made(pair("x", "y"), feeds)

@@ -3,6 +3,7 @@
 Products are summed as integers held in float32, and scaled afterwards, so that they round as the original's do.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from trtbisect.fixes.rewrites.normalizations import embed
 from trtbisect.fixes.rewrites.splice import Declined, Operand
 from trtbisect.fixes.rewrites.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 from trtbisect.graph.protos import attributes
+from trtbisect.graph.weights import Array
 
 IN_FLOAT = (
     "Activations that are not symmetric int8 are rounded in float32, which takes 4 times their memory, "
@@ -68,6 +70,13 @@ def _can_stay(carriers: Carriers, node: NodeProto, scale: Operand) -> bool:
     """Whether ONNX's own Q or DQ can take this node's scale. onnxruntime's took more kinds, sooner."""
     splice = carriers.splice
     is_plain = splice.graph.opset >= 13 and type_of(splice, node.input[1]) == TensorProto.FLOAT
+    settings, dims = attributes(node), splice.dims(node.input[0])
+    if block := settings.get("block_size"):
+        size = dims[settings.get("axis", 1)] if dims else ""
+        if isinstance(size, str) or size % block:
+            return False
+    if node.op_type == "DequantizeLinear" and type_of(splice, node.output[0]) != type_of(splice, node.input[1]):
+        return False
     return carriers.keeps_int8 and _is_scale(scale) and (node.domain != MICROSOFT or is_plain)
 
 
@@ -102,24 +111,37 @@ def _quantize_linear(carriers: Carriers, node: NodeProto) -> None:
 def _dequantize_linear(carriers: Carriers, node: NodeProto) -> None:
     splice, source, result = carriers.splice, node.input[0], node.output[0]
     (scale, zero), held = _scale_and_zero(carriers, node), carriers.carrier(source)
-    elem_type, kept = TensorProto.INT8, None
-    if held is None and not isinstance(zero, str):
-        centered, bits = real(splice.value(source)) - zero, type_of(splice, source)
-        if not carriers.keeps_int8 or RANGES.get(bits, (0, 256))[1] > 255:
-            return _finish(carriers, carriers.apply("Mul", centered, scale), result)
-        if RANGES[bits][1] <= 15 and fits(centered, TensorProto.INT4) and attributes(node).get("block_size"):
-            elem_type = TensorProto.INT4
-        if fits(centered, elem_type):
-            kept = splice.constant(centered.astype(np.int8).astype(helper.tensor_dtype_to_np_dtype(elem_type)))
-        else:
-            splice.remarks.append("Weights with a zero point stay 8 bits wide in the file, but are used in float.")
-    elif held and held.is_int8 and is_all(zero, held.offset):
-        kept = held.name
-    if kept and _can_stay(carriers, node, scale) and type_of(splice, result) == type_of(splice, node.input[1]):
-        zeros = _zeros_like_scale(carriers, node, elem_type)
-        splice.op("DequantizeLinear", kept, node.input[1], zeros, into=result, **_layout(node))
+    if held is None and not isinstance(zero, str) and not isinstance(scale, str):
+        _dequantize_weights(carriers, node, scale, zero)
+    elif held and held.is_int8 and is_all(zero, held.offset) and _can_stay(carriers, node, scale):
+        zeros = _zeros_like_scale(carriers, node, TensorProto.INT8)
+        splice.op("DequantizeLinear", held.name, node.input[1], zeros, into=result, **_layout(node))
     else:
         _finish(carriers, carriers.apply("Mul", carriers.read(source, zero), scale), result)
+
+
+def _dequantize_weights(carriers: Carriers, node: NodeProto, scale: Array, zero: Array) -> None:
+    splice, (source, scale_name), result = carriers.splice, node.input[:2], node.output[0]
+    centered, layout = real(splice.value(source)) - zero, _layout(node)
+    is_blocked, most = bool(layout.get("block_size")), RANGES.get(type_of(splice, source), (0, math.inf))[1]
+    steps = centered * np.sign(scale)  # TensorRT takes only positive scales.
+    if most <= 255 and fits(steps, TensorProto.INT8) and _can_stay(carriers, node, ONE):
+        is_int4 = is_blocked and most <= 15 and fits(steps, TensorProto.INT4)
+        elem_type = TensorProto.INT4 if is_int4 else TensorProto.INT8
+        if most <= 15 and not is_int4:
+            splice.remarks.append("Weights of 4 bits take 8.")
+        given = np.asarray(splice.value(scale_name))
+        positive = scale_name if _is_scale(scale) else np.where(given == 0, np.ones_like(given), np.abs(given))
+        weights = steps.astype(np.int8).astype(helper.tensor_dtype_to_np_dtype(elem_type))
+        zeros = _zeros_like_scale(carriers, node, elem_type)
+        splice.op("DequantizeLinear", weights, positive, zeros, into=result, **layout)
+    elif most <= 255 and carriers.keeps_int8 and not is_blocked:
+        splice.remarks.append("Weights with a zero point stay 8 bits wide in the file, but are used in float.")
+        _finish(carriers, carriers.apply("Mul", carriers.read(source, zero), scale), result)
+    else:
+        if most < math.inf:
+            splice.remarks.append("Some quantized weights are stored as floats, which takes 2 to 8 times the memory.")
+        _finish(carriers, centered * scale, result)
 
 
 def _measured(carriers: Carriers, values: str) -> tuple[Carrier, str, str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
+from onnx import TensorProto
+
 from trtbisect.builders.base import Builder
 from trtbisect.errors import EnvironmentFault
 from trtbisect.files import Json
@@ -15,6 +17,8 @@ from trtbisect.fixes.repair.comparisons import Comparisons
 from trtbisect.fixes.repair.loop import Repair
 from trtbisect.fixes.repair.staging import Staging
 from trtbisect.graph.freeze import frozen, read_frozen_values
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_nodes, is_op
 from trtbisect.opening import open_job
 from trtbisect.options import Options
 from trtbisect.report.fix_report import write_fix_report
@@ -24,6 +28,7 @@ from trtbisect.text import counted
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter, OutOfTime
 
+_MISREAD = "TensorRT may read this model's uint8 Q/DQ as int8, with only a warning. Check the engine with --accuracy."
 _RESUME = "The same command resumes from here."
 
 
@@ -61,6 +66,8 @@ class FixPipeline:
         comparisons = Comparisons(trials.runtime, opened.given, self._folder.private / "comparisons.json")
         self._repair = repair = Repair(start, staging, comparisons, result, options.approximate, options.split)
         builds = repair.run() and self._stages_hold(repair)
+        if builds and _quantizes_to_uint8(repair.case.graph):
+            self._note(_MISREAD)
         if builds and not result.steps and not result.remaining:
             result.status = "builds"
             self._folder.set_results_aside()
@@ -163,3 +170,8 @@ class FixPipeline:
         if self._findings.toolchain:
             self._findings.toolchain = self._builder.toolchain()  # Some warnings appear only after a build.
         return write_fix_report(self._findings, self._result, self._meter, self._folder)
+
+
+def _quantizes_to_uint8(graph: Graph) -> bool:
+    quantized = (node.output[0] for node in all_nodes(graph.nodes) if is_op(node, "QuantizeLinear"))
+    return any(graph.facts[name].elem_type == TensorProto.UINT8 for name in quantized)

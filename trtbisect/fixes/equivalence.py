@@ -103,6 +103,9 @@ class Equivalence:
         expected = run(before, inputs)
         if not any(map(_is_telling, expected.values())):
             return Agreement()
+        if any(np.isnan(values).any() for values in _floats_among(expected).values()):
+            # An integer that was cast from NaN can have any value.
+            expected = {name: it for name, it in expected.items() if not _is_integer(it)}
         gaps = _gaps(expected, run(after, inputs))
         deviation = max((gap for name, gap in gaps.items() if name in self._original.outputs), default=None)
         if not (beyond := _beyond(gaps, expected, tolerance)):

@@ -13,6 +13,7 @@ from pathlib import Path
 from trtbisect.builders.process import Child
 from trtbisect.graph.index import Graph
 from trtbisect.graph.samples import sample_inputs
+from trtbisect.graph.unsigned_weights import with_unsigned_weights
 from trtbisect.graph.weights import Array, save_standalone
 from trtbisect.trials.meter import Meter
 
@@ -59,7 +60,8 @@ class Runtime:
             self._meter.require_time()
             key = (graph, anyhow)
             if key not in self._loaded:
-                save_standalone(graph.model, graph.store.folder, model, _EMBED_BYTES)  # It refuses data behind a link.
+                # It refuses data behind a link.
+                save_standalone(with_unsigned_weights(graph), graph.store.folder, model, _EMBED_BYTES)
             self._loaded = [*(other for other in self._loaded if other != key), key][-_SESSIONS:]
             values.write_bytes(pickle.dumps((feeds, outputs, anyhow)))
             child = self.start()

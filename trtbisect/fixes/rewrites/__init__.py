@@ -1,15 +1,74 @@
 """Rewrites that compute the same results with other nodes, the least invasive first."""
 
-from trtbisect.fixes.rewrites.both_branches import select_instead_of_branching
-from trtbisect.fixes.rewrites.composites import expand_composites
-from trtbisect.fixes.rewrites.constants import fold_constants
-from trtbisect.fixes.rewrites.dilated_kernels import spread_dilated_kernels
-from trtbisect.fixes.rewrites.final_state import take_state_from_sequence
-from trtbisect.fixes.rewrites.no_ops import remove_no_ops
-from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
-from trtbisect.fixes.rewrites.wide_nodes import split_wide_nodes
+from trtbisect.fixes.rewrites import (
+    agreeing_types,
+    bitwise,
+    booleans,
+    both_branches,
+    columns_to_image,
+    composites,
+    constants,
+    deformable_kernels,
+    dilated_kernels,
+    final_state,
+    fixed_size,
+    float_only_operators,
+    fourier,
+    fused_attention,
+    fusions,
+    integer_range,
+    masks,
+    narrow_integers,
+    no_ops,
+    normalizations,
+    one_branch,
+    packed_weights,
+    pooling,
+    quantized_lstm,
+    reducing_scatter,
+    region_pooling,
+    resampling,
+    running_product,
+    sequences,
+    unrolled_loop,
+    wide_nodes,
+)
 
 REWRITES = (
-    *(remove_no_ops, fold_constants, split_wide_nodes, spread_dilated_kernels, take_state_from_sequence),
-    *(expand_composites, unroll_loops, select_instead_of_branching),
+    no_ops.remove_no_ops,
+    agreeing_types.agree_types,
+    narrow_integers.lower_quantization,  # Before folding, which would turn quantized weights into floats.
+    constants.fold_constants,
+    integer_range.count_in_integers,
+    one_branch.keep_one_branch,
+    sequences.unpack_sequences,
+    fixed_size.free_fixed_sizes,
+    narrow_integers.widen_narrow_integers,
+    booleans.widen_booleans,
+    wide_nodes.split_wide_nodes,
+    dilated_kernels.spread_dilated_kernels,
+    final_state.take_state_from_sequence,
+    packed_weights.unpack_weights,
+    normalizations.spell_out_normalizations,
+    fusions.spell_out_fusions,
+    fused_attention.spell_out_attention,
+    masks.select_instead_of_masking,
+    bitwise.calculate_instead_of_bits,
+    reducing_scatter.reduce_instead_of_scattering,
+    fourier.multiply_instead_of_dft,
+    fourier.convolve_instead_of_stft,
+    resampling.gather_instead_of_resizing,
+    columns_to_image.gather_instead_of_col2im,
+    pooling.gather_instead_of_pooling,
+    region_pooling.gather_instead_of_roi_align,
+    deformable_kernels.sample_instead_of_deforming,
+    running_product.multiply_in_steps,
+    float_only_operators.spell_out_integer_operators,
+    composites.expand_composites,
+    unrolled_loop.unroll_loops,
+    both_branches.select_instead_of_branching,
+    narrow_integers.emulate_quantization,
+    narrow_integers.approximate_quantization,
+    packed_weights.unpack_weights_approximately,
+    quantized_lstm.dequantize_lstm,
 )

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from trtbisect.graph.cut import cut
+from trtbisect.graph.declarations import without_stale_shapes
 from trtbisect.graph.index import Graph
 from trtbisect.graph.proof import Sizes
 from trtbisect.graph.protos import (
@@ -228,7 +229,8 @@ class Rewrite:
         edit_scope(model.graph)
         if done:
             _settle(model.graph, aliases)
-        return Rewritten(graph.derive(model) if done else None, frozenset(done), tuple(dict.fromkeys(remarks)), made)
+        rewritten = without_stale_shapes(graph.derive(model)) if done else None
+        return Rewritten(rewritten, frozenset(done | gone.intersection(keys)), tuple(dict.fromkeys(remarks)), made)
 
 
 def rewrite(action: str, *operators: str, exact: bool = True) -> Callable[[Edit], Rewrite]:

@@ -18,7 +18,7 @@ from models.cases import Case
 from models.haystack import shape_flags
 from trtbisect.graph.protos import count_nodes
 
-_LEAN_CHECK = str(Path(__file__).with_name("lean_check.py"))
+LEAN_CHECK = str(Path(__file__).with_name("lean_check.py"))
 _POLYGRAPHY = "import sys; from polygraphy.tools import main; sys.exit(main())"
 _SIGNALS = {"SIGSEGV": -signal.SIGSEGV, "TIMEOUT": -signal.SIGALRM}
 
@@ -74,7 +74,7 @@ class Contest:
         return Score(count_nodes(onnx.load(reduced)) if reproduces else None, builds, seconds)
 
     def _check(self, model: Path | str) -> list[str]:
-        return [self.python, _LEAN_CHECK, str(model), *self.case.flags]
+        return [self.python, LEAN_CHECK, str(model), *self.case.flags]
 
     def _shows_cause(self, result: subprocess.CompletedProcess[str]) -> bool:
         if self.case.cause in _SIGNALS:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -17,32 +16,16 @@ from models.haystack import haystack, shuffled
 from models.kernels import KERNELS
 from scripts.bench.conformance import sweep_conformance
 from scripts.bench.contest import Contest
+from scripts.bench.fix_suites import FIX_SUITES
 from scripts.bench.logs import FILLERS, explain_large_log
 from scripts.bench.scale import driver_cost, write_heavy_model
+from scripts.bench.setup import Setup
+from scripts.bench.table import head, row
 
 _RTX = [name for name, case in CASES.items() if case.release != CLASSIC]
 # One of each sort: a compiler check, a limit, a setting, a parser error, and nodes that fail only together.
 _SAMPLE = ("dilated_deconv", "topk_over_limit", "attention_workspace", "scatter_nd_add", "int8_qdq_conv")
 Entry = tuple[str, Case, onnx.ModelProto]
-
-
-@dataclass(frozen=True)
-class Setup:
-    environments: Path
-    """Holds rtx1.4, rtx1.5 and rtx1.6, as scripts/test makes them."""
-    classic_python: str
-    seed: int
-    only: tuple[str, ...]
-    with_polygraphy: bool
-
-    def python(self, release: str) -> str:
-        if release == CLASSIC:
-            return self.classic_python
-        path = self.environments / f"rtx{release}" / "bin" / "python"
-        return sys.executable if release == "1.7" else str(path.absolute())
-
-    def chosen(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if not self.only or name in self.only]
 
 
 def corpus(setup: Setup) -> bool:
@@ -53,7 +36,7 @@ def corpus(setup: Setup) -> bool:
 
 def seeds(setup: Setup) -> bool:
     """Every RTX case on three more seeds, for exactness alone."""
-    _head("Case", "Planted", "Nodes left on each seed")
+    head("Case", "Planted", "Nodes left on each seed")
     exact = True
     for name in setup.chosen(_RTX):
         case, left = CASES[name], []
@@ -61,7 +44,7 @@ def seeds(setup: Setup) -> bool:
             with _contest(setup, case, KERNELS[name]() if case.alone else haystack([name], 50, seed)) as contest:
                 left.append(contest.trtbisect("--no-workarounds").nodes)
         exact &= all(nodes is not None and nodes <= case.nodes for nodes in left)
-        _row(f"`{name}`", case.nodes, ", ".join(map(str, left)))
+        row(f"`{name}`", case.nodes, ", ".join(map(str, left)))
     return exact
 
 
@@ -89,7 +72,7 @@ def published(setup: Setup) -> bool:
     """Models that fail as they are published, with no flags."""
     from models.published import download
 
-    _head("Model", "RTX", "Nodes", "Nodes left", "Builds", "Seconds")
+    head("Model", "RTX", "Nodes", "Nodes left", "Builds", "Seconds")
     exact = True
     for name, release, cause in (
         ("piper", "1.7", "NonZero"),
@@ -101,7 +84,7 @@ def published(setup: Setup) -> bool:
             contest = Contest(download(name), Case(cause, 3), setup.python(release), Path(folder))
             score = contest.trtbisect("--no-workarounds", shapes=False)
         exact &= score.nodes is not None and score.nodes <= 3
-        _row(name, release, len(onnx.load(contest.model).graph.node), score)
+        row(name, release, len(onnx.load(contest.model).graph.node), score)
     return exact
 
 
@@ -113,7 +96,7 @@ def gpu(setup: Setup) -> bool:
 
 def scale(setup: Setup) -> bool:
     """The driver's own cost."""
-    _head("Model", "Nodes left", "Seconds", "Driver CPU seconds", "Driver peak MiB")
+    head("Model", "Nodes left", "Seconds", "Driver CPU seconds", "Driver peak MiB")
     models: dict[str, Callable[[Path], None]] = {
         "1,000 nodes": lambda path: onnx.save(haystack(["dilated_deconv"], 50, setup.seed), path),
         "10,000 nodes": lambda path: onnx.save(haystack(["dilated_deconv"], 500, setup.seed), path),
@@ -125,37 +108,37 @@ def scale(setup: Setup) -> bool:
             write(model := Path(folder, "model.onnx"))
             cost = driver_cost(model, Path(folder, "out"), sys.executable)
         exact &= cost.nodes == 1
-        _row(label, cost.nodes, f"{cost.seconds:.1f}", f"{cost.cpu_seconds:.2f}", f"{cost.peak_mib:.0f}")
+        row(label, cost.nodes, f"{cost.seconds:.1f}", f"{cost.cpu_seconds:.2f}", f"{cost.peak_mib:.0f}")
     return exact
 
 
 def logs(setup: Setup) -> bool:
     """`trtbisect explain` on 200 MB."""
-    _head("Log", "Seconds", "Peak MB")
+    head("Log", "Seconds", "Peak MB")
     for shape in FILLERS:
         cost = explain_large_log(shape)
-        _row(shape, f"{cost.seconds:.1f}", f"{cost.peak_mb:.0f}")
+        row(shape, f"{cost.seconds:.1f}", f"{cost.peak_mb:.0f}")
     return True
 
 
 def conformance(setup: Setup) -> bool:
     """A sweep over ONNX's operator conformance models, with one reduction from each of the 20 largest groups."""
     figures = sweep_conformance()
-    _head("Figure", "Value")
+    head("Figure", "Value")
     for name, figure in figures._asdict().items():
-        _row(name.replace("_", " "), f"{figure:.1f}" if isinstance(figure, float) else figure)
+        row(name.replace("_", " "), f"{figure:.1f}" if isinstance(figure, float) else figure)
     return figures.crashes == 0 and figures.confirmed == figures.reductions
 
 
 SUITES = {
     suite.__name__: suite
     for suite in (corpus, seeds, reordered, resnet, minilm, published, scale, logs, conformance, gpu)
-}
+} | FIX_SUITES
 
 
 def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
     columns = ["Case (planted)", "Floor s", "Nodes", "Builds", "Seconds"]
-    _head(*columns, *(["Polygraphy nodes", "Builds", "Seconds", "Speed-up"] if setup.with_polygraphy else []))
+    head(*columns, *(["Polygraphy nodes", "Builds", "Seconds", "Speed-up"] if setup.with_polygraphy else []))
     exact, speedups = True, []
     for name, case, model in entries:
         with _contest(setup, case, model) as contest:
@@ -166,7 +149,7 @@ def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
                 theirs = contest.polygraphy()
                 speedups.append(theirs.seconds / ours.seconds)
                 cells += [str(theirs), f"{speedups[-1]:.1f}"]
-        _row(*cells)
+        row(*cells)
     if speedups:
         print(f"\nSpeed-up: geometric mean {statistics.geometric_mean(speedups):.1f}, least {min(speedups):.1f}.")
     return exact
@@ -177,12 +160,3 @@ def _contest(setup: Setup, case: Case, model: onnx.ModelProto) -> Iterator[Conte
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
         yield Contest(path, case, setup.python(case.release), Path(folder))
-
-
-def _head(*columns: str) -> None:
-    _row(*columns)
-    _row(*["---"] * len(columns))
-
-
-def _row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

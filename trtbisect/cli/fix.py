@@ -123,5 +123,7 @@ def _details(item: Json) -> Iterator[str]:
 def _results(fix: Json) -> str:
     if fix["deviation"] is None:
         return "Not measured: nothing here runs the original repeatably. Check them yourself."
+    if not fix["deviation"]:
+        return "Identical in onnxruntime, on every input that was tried."
     measured = f"in onnxruntime they differ by at most {fix['deviation']:.2g} of an output's largest value."
     return f"The same up to rounding: {measured}" if fix["exact"] else f"Approximate: {measured}"

@@ -45,10 +45,14 @@ def check_precision(
         return replace(precision, needed=False if verdict is Verdict.FAILS else None)
     own = {node_key(node) for node in all_nodes(source.graph.nodes)}
     only_added_casts = all(is_op(node, "Cast") and node_key(node) not in own for node in all_nodes(case.graph.nodes))
-    at_fault = only_added_casts or (case.graph.faults > 0 and source.graph.faults == 0)
+    at_fault = only_added_casts or (_is_invalid(case.graph) and not _is_invalid(source.graph))
     if at_fault:
         notes.append(
             f"This failure comes from trtbisect's own {precision.name} rewrite, not from your model. "
             f"Convert the model with another tool, and run again on the result without --{precision.name}."
         )
     return replace(precision, needed=True, rewrite_at_fault=at_fault)
+
+
+def _is_invalid(graph: Graph) -> bool:
+    return bool(graph.faults or graph.checker_error)

@@ -14,7 +14,7 @@ from trtbisect.graph.facts import GUESSED_SIZES, MAX, MIN, OPT
 from trtbisect.graph.index import Graph
 from trtbisect.graph.inference import Inference, is_random
 from trtbisect.graph.locality import Locality
-from trtbisect.graph.protos import all_nodes, called_functions, node_key
+from trtbisect.graph.protos import all_nodes, called_functions, is_op, node_key
 from trtbisect.settings import ShapeRange
 
 
@@ -154,7 +154,12 @@ class _Partition:
         model = ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
         target, ranges = model.graph, []
         target.name = source.graph.name or "graph"
-        target.node.extend(graph.nodes[index] for index in nodes)
+        for node in (graph.nodes[index] for index in nodes):
+            if is_op(node, "Constant") and node.attribute[0].name == "value" and node.output[0] not in outputs:
+                target.initializer.append(node.attribute[0].t)
+                target.initializer[-1].name = node.output[0]
+            else:
+                target.node.append(node)
         model.functions.extend(called_functions(source, target.node))
         target.input.extend(value for name, value in graph.inputs.items() if name in read)
         target.initializer.extend(tensor for name, tensor in graph.initializers.items() if name in read)

@@ -168,7 +168,7 @@ class Rewritten:
     graph: Graph | None
     """None if the rewrite applied nowhere."""
     keys: frozenset[str]
-    """Of the nodes that it applied to."""
+    """Of the nodes asked for, those that it replaced or left without a use."""
     remarks: tuple[str, ...]
     made: Mapping[str, str] = field(default_factory=dict)
     """For the key of each new node, that of the node which it was made for."""
@@ -230,7 +230,9 @@ class Rewrite:
         if done:
             _settle(model.graph, aliases)
         rewritten = without_stale_shapes(graph.derive(model)) if done else None
-        return Rewritten(rewritten, frozenset(done | gone.intersection(keys)), tuple(dict.fromkeys(remarks)), made)
+        if done:
+            done |= gone.intersection(keys) | set(keys).difference(map(node_key, all_nodes(model.graph.node)))
+        return Rewritten(rewritten, frozenset(done), tuple(dict.fromkeys(remarks)), made)
 
 
 def rewrite(action: str, *operators: str, exact: bool = True) -> Callable[[Edit], Rewrite]:

@@ -42,7 +42,7 @@ class Explanation:
             "requested_bytes": failure.requested_bytes,
             "evidence": list(failure.evidence),
             "mismatches": list(failure.mismatches),
-            "nodes": None if self.nodes is None else [{"name": node_label(node), "op": node.op} for node in self.nodes],
+            "nodes": None if self.nodes is None else list(map(_node_json, self.nodes)),
             "region_size": self.region_size,
             "next_step": self.next_step,
         }
@@ -74,6 +74,10 @@ def explain_log(log: Path, model: Path | None = None) -> Explanation:
 def node_label(node: NodeNames) -> str:
     """An unnamed node goes by the name that TensorRT gives it."""
     return node.name or f"node_of_{next(iter(node.outputs), '')}"
+
+
+def _node_json(node: NodeNames) -> dict[str, str]:
+    return {"name": node_label(node), "op": node.op, **({"source": node.source} if node.source else {})}
 
 
 def _model_nodes(model: Path) -> list[NodeNames]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from contextlib import ExitStack
 
 from onnx import TensorProto
@@ -113,15 +114,17 @@ class FixPipeline:
         return True
 
     def _overall(self, start: Candidate, repair: Repair) -> Agreement:
-        measured = [step for step in self._result.steps if step.deviation is not None]
-        if len(measured) == 1 and measured[0] is self._result.steps[-1] and len(self._result.steps) == 1:
-            return Agreement(deviation=measured[0].deviation)
+        steps, case = self._result.steps, repair.case
+        if repair.staging.isolation.trials.toolchain.needs_rewrite(case.settings):  # The file is in half precision.
+            start = start.with_settings(replace(start.settings, fp16=False, bf16=False))
+        elif len(steps) == 1 and steps[0].deviation is not None:
+            return Agreement(deviation=steps[0].deviation)
         if repair.case.graph.shapes != start.graph.shapes:  # The model may not run at the shapes that it had.
             start = start.with_graph(start.graph.derive(start.graph.model, repair.case.graph.shapes.values()))
         agreement = repair.comparisons.between(start, repair.case, to_the_end=True)
         if agreement.same is False and self._result.is_exact:
             self._result.drifts = True
-            self._note("Each step kept the results up to rounding, but together they move them by more.")
+            self._note("Each step keeps the results up to rounding, but all of them and the precision do not.")
         return agreement
 
     def _suggest_split(self, repair: Repair) -> None:

@@ -60,7 +60,9 @@ def _nodes(explanation: Explanation) -> str:
     from trtbisect.explain import node_label
 
     nodes = explanation.nodes or ()
-    lines = [f"{node_label(node)} ({node.op})" for node in nodes[:_MOST_NODES]]
+    lines = [
+        f"{node_label(node)} ({node.op})" + f", from {node.source}" * bool(node.source) for node in nodes[:_MOST_NODES]
+    ]
     if len(nodes) > _MOST_NODES:
         lines.append(f"and {len(nodes) - _MOST_NODES:,} more")
     if explanation.region_size:

@@ -33,6 +33,8 @@ class NodeNames(NamedTuple):
     outputs: Sequence[str]
     inner: tuple[str, ...] = ()
     """The node and tensor names inside a control-flow node's bodies."""
+    source: str | None = None
+    """Its module and line in the user's code."""
 
 
 class Blame(NamedTuple):

@@ -7,6 +7,7 @@ from onnx import GraphProto
 from trtbisect.failure.blame import Blame, NodeNames, blamed_nodes
 from trtbisect.failure.model import Failure
 from trtbisect.graph.index import Graph
+from trtbisect.graph.origin import origin
 from trtbisect.graph.protos import all_names, bodies
 
 
@@ -18,6 +19,7 @@ def node_names(graph: GraphProto) -> list[NodeNames]:
             tuple(node.input),
             tuple(node.output),
             tuple(name for body in bodies(node) for name in sorted(all_names(body))),
+            origin(node) if node.metadata_props else None,
         )
         for node in graph.node
     ]

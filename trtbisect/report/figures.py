@@ -7,7 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from onnx import NodeProto
+
 from trtbisect.graph.index import Graph
+from trtbisect.graph.origin import origin
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.report import labels
 from trtbisect.text import clipped, counted, listed
@@ -29,6 +32,8 @@ class Place:
     before: str
     after: str
     """Its neighbours outside the repro; empty in an anonymous report."""
+    source: str | None = None
+    """Its module and line in the user's code; never in an anonymous report."""
 
 
 def places(repro: Graph, original: Graph, neutral: Mapping[str, str] | None) -> list[Place]:
@@ -46,14 +51,15 @@ def places(repro: Graph, original: Graph, neutral: Mapping[str, str] | None) -> 
         nodes = [original.nodes[other] for other in dict.fromkeys(positions) if other not in inside]
         return listed([f"{node.op_type} {labels.node_label(node)}" for node in nodes], _MOST_NEIGHBOURS)
 
-    def place(position: int, op: str, name: str) -> Place:
+    def place(position: int, node: NodeProto) -> Place:
+        op, name = node.op_type, labels.node_label(node)
         if neutral is not None:
             return Place(position, neutral.get(f"operator {op}", op), neutral.get(name, "unnamed"), "", "")
         before = [original.producer[read] for read in original.reads[position] if read in original.producer]
         after = [other for output in original.nodes[position].output for other in original.consumers.get(output, ())]
-        return Place(position, op, name, described(before), described(after))
+        return Place(position, op, name, described(before), described(after), origin(node))
 
-    return [place(position, node.op_type, labels.node_label(node)) for position, node in found]
+    return [place(position, node) for position, node in found]
 
 
 @dataclass(frozen=True)

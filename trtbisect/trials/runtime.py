@@ -19,8 +19,8 @@ from trtbisect.trials.meter import Meter
 
 _REPLY_TOKEN = "trtbisect-reply:"
 _EMBED_BYTES = 256 << 20
-_SESSIONS = 4
-"""The child keeps the latest models loaded, since a comparison runs each on many inputs."""
+_SESSIONS = 5
+"""The child keeps the latest models loaded, since a comparison runs five in turn on many inputs."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from contextlib import ExitStack
+from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -16,10 +16,11 @@ from trtbisect.fixes.repair.bugs import write_bug
 from trtbisect.fixes.repair.chain_check import check_chain
 from trtbisect.fixes.repair.comparisons import Comparisons
 from trtbisect.fixes.repair.loop import Repair
-from trtbisect.fixes.repair.staging import Staging
+from trtbisect.fixes.repair.staging import NoVerdict, Staging
 from trtbisect.graph.freeze import frozen, read_frozen_values
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, is_op
+from trtbisect.graph.unsigned_weights import with_unsigned_weights
 from trtbisect.opening import open_job
 from trtbisect.options import Options
 from trtbisect.report.fix_report import write_fix_report
@@ -30,6 +31,10 @@ from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter, OutOfTime
 
 _MISREAD = "TensorRT may read this model's uint8 Q/DQ as int8, with only a warning. Check the engine with --accuracy."
+_SATURATES = (
+    "The results were compared in exact integer arithmetic. On an x86 processor without VNNI, onnxruntime's own "
+    "products of uint8 and int8 saturate, and there the original gives other results."
+)
 _RESUME = "The same command resumes from here."
 
 
@@ -48,6 +53,8 @@ class FixPipeline:
                 self._findings.status, self._findings.environment_fault = "environment", str(fault)
                 if self._repair:
                     self._repair.staging.isolation.trials.forget_failures()
+            except NoVerdict as doubt:
+                self._stop(str(doubt))
             except OutOfTime:
                 self._stop("The budget ran out.")
             except KeyboardInterrupt:
@@ -75,6 +82,8 @@ class FixPipeline:
             return
         with self._meter.during("comparing"):
             result.deviation = self._overall(start, repair).deviation
+        if result.steps and with_unsigned_weights(start.graph) is not start.graph.model:
+            self._note(_SATURATES)
         self._folder.set_results_aside()
         if builds and (options.split or not result.remaining):
             result.status = "split" if result.remaining else "fixed"

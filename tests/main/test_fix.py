@@ -1,6 +1,7 @@
 """`trtbisect fix` on real TensorRT-RTX. Each result is built and run again here, by code that is not its own."""
 
 import json
+import sys
 import zipfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from models import kernels
 from models.haystack import haystack
 from models.parts import const, node, value, weights
 from tests import traps
+from tests.conftest import ROOT
 from tests.fake import ops
 from tests.main.test_workarounds import builds
 from tests.traps import model, profile
@@ -303,3 +305,16 @@ def test_the_main_command_points_to_fix_and_takes_an_inventory(trtbisect):
     ran = trtbisect(model(nodes, *io, [NUMBERS[0], const("where", [[1], [1]])]), "--all")
     assert "Inventory NonZero, 40 places ScatterND, 1 place" in ran.summary
     assert "trtbisect fix model.onnx" in ran.summary and ran.report["other_faults"][0]["next_step"]
+
+
+def test_a_command_as_the_builder(fix):
+    check = f"{sys.executable} {ROOT / 'scripts/bench/lean_check.py'} {{model}} {{flags}}"
+    delivered(fix(kernels.scatter_nd_add(), "--check", check))
+    ran = fix("model.onnx", "--check", check, "--fail-regex=something else", output="other")
+    assert (ran.code, ran.report["fix"]["stages"], "--fail-regex" in ran.summary) == (5, [], True)
+
+
+def test_a_rewrite_that_crashes_costs_no_other(fix, monkeypatch):
+    crashing = rewrite("Crash at {nodes}.")(lambda splice, old: 1 / 0)
+    monkeypatch.setattr(rewriting, "REWRITES", (crashing, *rewriting.REWRITES))
+    delivered(fix(kernels.scatter_nd_add()))

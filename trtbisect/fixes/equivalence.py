@@ -115,7 +115,7 @@ class Equivalence:
         # Where the original itself magnifies a rounding error, this set proves nothing. A tie is no such place.
         noise = _gaps(expected, run(before, _nudged(inputs, self._random) if style != "halves" else inputs))
         if all(gaps[name] <= _NOISE_MARGIN * noise[name] < math.inf for name in beyond):
-            return Agreement()
+            return Agreement(None, deviation)
         return Agreement(False, deviation)
 
 
@@ -165,6 +165,7 @@ def _gaps(expected: Inputs, actual: Inputs) -> dict[str, float]:
     return {name: _gap(values, actual[name]) if name in actual else math.inf for name, values in expected.items()}
 
 
+@np.errstate(invalid="ignore")
 def _gap(expected: Array, actual: Array) -> float:
     """Where the original gives NaN or Inf, anything will do."""
     if isinstance(expected, list):

@@ -8,10 +8,12 @@ from functools import partial
 from trtbisect.fixes.failing_part import FailingPart
 from trtbisect.fixes.fix import Fix
 from trtbisect.fixes.rewrites import REWRITES
-from trtbisect.fixes.rewrites.splice import Rewrite
+from trtbisect.fixes.rewrites.splice import Rewrite, Rewritten
 from trtbisect.graph.bodies import innermost
+from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.meter import OutOfTime
 from trtbisect.trials.runtime import Runtime
 
 
@@ -34,12 +36,22 @@ def rewrites(
                 if keys.isdisjoint(here) or (rewrite.action, keys) in seen:
                     continue
                 seen.add((rewrite.action, keys))
-                result = rewrite.at(whole.graph, keys, runtime)
+                result = _attempt(rewrite, whole.graph, keys, runtime)
                 if result.graph and not result.keys.isdisjoint(here):
                     edit, case = partial(_rewritten, rewrite, runtime), whole.with_graph(result.graph)
                     yield Fix(rewrite.action, edit, result.keys, exact, case, result.made, result.remarks)
                 else:
                     declined += (remark for remark in result.remarks if remark not in declined and not result.graph)
+
+
+def _attempt(rewrite: Rewrite, graph: Graph, keys: frozenset[str], runtime: Runtime) -> Rewritten:
+    """A node that trips one rewrite must not cost the user the others."""
+    try:
+        return rewrite.at(graph, keys, runtime)
+    except OutOfTime:
+        raise
+    except Exception as error:
+        return Rewritten(None, frozenset(), (f"A bug in trtbisect ended {rewrite.edit.__name__}: {error!r}",))
 
 
 def _anchors(failing: FailingPart) -> Iterator[tuple[list[str], frozenset[str]]]:

@@ -46,4 +46,4 @@ def with_unsigned_weights(graph: Graph) -> ModelProto:
                 numpy_helper.from_array((values.astype(np.int16) + 128).astype(np.uint8), name)
             )
         node.input[:] = names
-    return model
+    return model if len(taken) > len(graph.names) else graph.model

@@ -14,6 +14,7 @@ def load(model: str, anyhow: bool) -> Callable[[dict[str, Any]], dict[str, Any]]
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
+    options.enable_mem_reuse = False  # It trusts the declared shapes, which exporters get wrong.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtbisect.errors import EnvironmentFault
+from trtbisect.builders.base import Ending
 from trtbisect.findings import SavedStage
 from trtbisect.fixes.repair.fault import FailedBuild
 from trtbisect.graph.stages import stages
@@ -17,6 +17,13 @@ from trtbisect.trials.canaries import require_sound_machine
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.scheduler import Pending
 from trtbisect.trials.verdict import ANY_FAILURE, Trial
+
+_UNMATCHED = "The command fails, but not in the way that --fail-regex or --fail-code says; leave them out."
+_UNANSWERED = "A build of the full model gave no verdict; run `trtbisect doctor`."
+
+
+class NoVerdict(Exception):
+    """A build neither passed, nor failed in a way that can be looked into."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +65,10 @@ class Staging:
         return max(built, key=lambda case: len(set(keys).intersection(case.graph.keys)), default=whole)
 
     def first_failure(self, whole: Candidate) -> FailedBuild | None:
-        """Nothing is built until everything parses."""
+        """Nothing is built until everything parses, if the builder can stop there."""
         trials, pieces = self.isolation.trials, [piece for piece in self.pieces(whole) if piece.in_tensorrt]
-        for phase, attempt in (("parsing", self._parse), ("building", self._build)):
+        phases = [*[("parsing", self._parse)] * bool(trials.toolchain.python), ("building", self._build)]
+        for phase, attempt in phases:
             for piece in pieces:
                 with trials.meter.during(phase):
                     trial = attempt(piece)
@@ -69,7 +77,7 @@ class Staging:
                     return FailedBuild(whole, piece.case, trial, failure, self.stage_with)
                 if not trial.outcome.passed:
                     self.isolation.machine.require_healthy()
-                    raise EnvironmentFault("A build of the full model gave no verdict. Run `trtbisect doctor`.")
+                    raise NoVerdict(_UNMATCHED if trial.outcome.ending is Ending.UNMATCHED else _UNANSWERED)
         return None
 
     def start_building(self, whole: Candidate) -> None:

@@ -23,6 +23,7 @@ from trtbisect.options import Options
 from trtbisect.report.folder import Folder, record_bug
 from trtbisect.report.labels import named_nodes
 from trtbisect.report.results import Results
+from trtbisect.text import counted
 from trtbisect.trials.canaries import require_sound_machine
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.head_start import HeadStart
@@ -173,6 +174,10 @@ class Pipeline:
 
         options, findings, isolation = self._options, self._findings, opened.isolation
 
+        if options.all_faults or options.workarounds:
+            with self._keeping_the_repro("the first bundle"):
+                self._answer_early(repro, isolation)
+
         def list_places(fault: int, keys: frozenset[str]) -> None:
             findings.places.setdefault(fault, []).extend(named_nodes(original.graph, keys))
 
@@ -192,6 +197,16 @@ class Pipeline:
             ]
         with self._meter.during("report"):
             write_bundle(findings, self._folder, isolation.trials, anonymize=options.anonymize)
+
+    def _answer_early(self, repro: Repro, isolation: Isolation) -> None:
+        from trtbisect.sharing.bundle import write_first_bundle
+
+        files = "repro.onnx is"
+        if not self._options.anonymize:  # An anonymous bundle needs builds of its own.
+            write_first_bundle(self._findings, self._folder, isolation.trials)
+            files = "repro.onnx and bundle.zip are"
+        size = counted(repro.case.graph.node_count, "node")
+        self._meter.announce(f"Confirmed a repro of {size}: {files} in {self._options.output}. Going on.")
 
     @contextmanager
     def _keeping_the_repro(self, step: str) -> Iterator[None]:

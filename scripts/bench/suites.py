@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -14,6 +15,7 @@ import onnx
 from models.cases import CASES, CLASSIC, Case
 from models.haystack import haystack, shuffled
 from models.kernels import KERNELS
+from models.resnets import resnet18_with_a_crash, resnet50_with_a_late_failure
 from scripts.bench.conformance import sweep_conformance
 from scripts.bench.contest import Contest
 from scripts.bench.fix_suites import FIX_SUITES
@@ -89,9 +91,16 @@ def published(setup: Setup) -> bool:
 
 
 def gpu(setup: Setup) -> bool:
-    """Classic TensorRT 8.5 on a GPU, in 10 blocks."""
+    """Classic TensorRT 8.5 on a GPU: in 10 blocks of the transformer, and in ResNets."""
     names = [name for name in setup.chosen(CASES) if CASES[name].release == CLASSIC and not CASES[name].alone]
-    return _race(setup, ((name, CASES[name], haystack([name], 10, setup.seed)) for name in names))
+    resnets = {
+        "resnet18_crash": (CASES["or_with_constant"], resnet18_with_a_crash),
+        "resnet50_late": (CASES["masked_attention"], resnet50_with_a_late_failure),
+    }
+    planted = ((name, CASES[name], haystack([name], 10, setup.seed)) for name in names)
+    return _race(
+        setup, chain(planted, ((name, resnets[name][0], resnets[name][1]()) for name in setup.chosen(resnets)))
+    )
 
 
 def scale(setup: Setup) -> bool:

@@ -67,7 +67,6 @@ class Reduction:
         self.suspicion: dict[str, int] = {}
         """By node key, higher for those that were unusual in the full model. It only orders the search."""
         self._on_improvement, self._until = on_improvement, until
-        self._slots = trials.jobs - 1 if until else trials.jobs
 
     @property
     def graph(self) -> Graph:
@@ -78,6 +77,10 @@ class Reduction:
         """The stages after the failing one need not run."""
         stage = self.target.failure.stage if self.target.failure else None
         return "parse" if stage == "parse" else "build" if stage == "build" else self.trials.goal
+
+    @property
+    def _slots(self) -> int:
+        return (self.trials.jobs if self.goal == "parse" else self.trials.lanes) - (self._until is not None)
 
     def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
         """Adopts the first proposal that is smaller and fails the same way, and returns its position.

@@ -177,6 +177,10 @@ class Builder(ABC):
         """How many builds this machine can usefully run at once."""
         return 1
 
+    def lanes(self, jobs: int) -> int:
+        """How many of that many builds can run without slowing each other."""
+        return jobs
+
     def warm(self, jobs: int) -> None:  # noqa: B027
         """Starts, without waiting, whatever `jobs` builds at once will need."""
 

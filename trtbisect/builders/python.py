@@ -75,6 +75,10 @@ class PythonBuilder(Builder):
         usable = [gpus[index] for index in self._pool.preferred_devices()] if gpus else []
         return capacity.job_count(usable, capacity.usable_cores(), capacity.available_mib())
 
+    def lanes(self, jobs: int) -> int:
+        """Builds on one GPU take turns to time their kernels."""
+        return min(jobs, len(self._pool.preferred_devices())) if self._pool.gpus() else jobs
+
     def warm(self, jobs: int) -> None:
         self._pool.warm(jobs)
 

@@ -172,6 +172,7 @@ class _Prover:
             save_model(case, self._folder.root / self._saved[case.content])
         model = None if case.graph.file else self._saved[case.content]
         self._diagnosis.workarounds.append(Workaround(description, case.settings, model, True, names_nodes=names_nodes))
+        self._prober.trials.meter.announce(f"Verified a workaround: {description}")
         return True
 
     def _turn_down(self, description: str, outcome: str, names_nodes: bool) -> None:

@@ -29,9 +29,11 @@ def build_whole(
     verbose = trials.toolchain.is_worth_verbose(model.settings)
     baseline = trials.submit(model, trials.timeout, verbose=verbose, started=started)
     scouted = None
-    if trials.jobs > 1 and not baseline.future.done():
+    if trials.lanes > 1 and not baseline.future.done():
         scouted = isolation.scout(model, baseline)
         if not baseline.future.done():
+            if scouted:
+                trials.meter.announce("A small part of the model fails. Waiting for the full build, to match the two.")
             isolation.machine.use_idle_time()
     trial = trials.result(baseline)
     if scouted and not Target(scouted, model.graph.names).met_by(trial):

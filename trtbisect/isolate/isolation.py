@@ -93,6 +93,7 @@ class Isolation:
     def _reduce(self, reduction: Reduction) -> Repro:
         locate(reduction)
         minimal = minimize(reduction, self.machine)
+        self.machine.start_early(_best_of(reduction).failure)
         failed, attempts = self._sample(reduction, _sample_size(reduction))
         if failed < attempts:
             # Flaky, so the passes so far proved nothing.

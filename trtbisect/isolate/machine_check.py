@@ -37,8 +37,12 @@ class MachineCheck:
         if failure.kind == "cuda-fault":
             # An unstable card makes any candidate fail this way, so each step needs builds that pass.
             self._require_canaries(self._trials.goal, f"control {next(self._controls)}")
-        elif self._trials.jobs >= _JOBS_TO_SPARE:
-            # They build beside the search, once it has the workers that it needs, and are awaited last.
+        elif self._trials.lanes >= _JOBS_TO_SPARE:
+            self.start_early(failure)
+
+    def start_early(self, failure: Failure) -> None:
+        """The canaries build beside other work, and are awaited last."""
+        if self._trials.jobs >= _JOBS_TO_SPARE:
             list(self._start(self._goal_for(failure)))
 
     def require_healthy(self, failure: Failure | None = None) -> None:

@@ -31,6 +31,7 @@ _POLISH: list[Strategy] = [
     ("bypass", bypass.bypass_nodes),
     ("operands", operands.omit_inputs),
     ("shapes", shapes.pin_each),
+    ("shapes", shapes.shrink_all_at_once),
     ("settings", settings.reset_settings),
     ("shapes", shapes.shrink_sizes),
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from trtbisect.errors import EnvironmentFault, InputError
@@ -54,6 +55,17 @@ def write_bundle(findings: Findings, folder: Folder, trials: Trials, *, anonymiz
     write_pages(contents, root)
     size = write_archive(root, [*(fault.folder for fault in shared.faults), *[NEAREST_FOLDER] * bool(nearest)])
     findings.notes += _notes(contents, folder, size)
+
+
+def write_first_bundle(findings: Findings, folder: Folder, trials: Trials) -> None:
+    """At once, without what needs more builds or runs. `write_bundle` replaces it."""
+    shared = share_real(findings, folder)
+    _save_repros(findings, shared, folder.root, trials)
+    contents = _contents(replace(findings, notes=[]), shared, folder, trials.meter)
+    error = shared.faults[0].repro.case.graph.checker_error
+    contents.add_answers(Answer(error is None, error or ""), Answer(None))
+    write_pages(contents, folder.root)
+    write_archive(folder.root, [""])
 
 
 def _nearest(findings: Findings, shared: Shared, folder: Folder, trials: Trials) -> Nearest | None:

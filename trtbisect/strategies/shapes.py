@@ -5,7 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from trtbisect.bisect.reduction import Reduction
+from trtbisect.failure.model import MEMORY_KINDS
 from trtbisect.graph.resize import dynamic_axes, pin, shrink, sizes_in_use
+from trtbisect.trials.canaries import canary_settings
 
 
 def _is_about_sizes(reduction: Reduction) -> bool:
@@ -25,6 +27,18 @@ def pin_each(reduction: Reduction) -> None:
         return
     while reduction.first(pin(reduction.graph, group) for group in dynamic_axes(reduction.graph)) is not None:
         pass
+
+
+def shrink_all_at_once(reduction: Reduction) -> None:
+    """Most failures need no size and no setting, and then one build spares those of the other steps."""
+    graph, kind = reduction.graph, reduction.failure.kind if reduction.failure else None
+    if kind not in ("timeout", "limit", "workspace", *MEMORY_KINDS) and not _is_about_sizes(reduction):
+        for size in sizes_in_use(graph):
+            graph = shrink(graph, size, 1) or graph
+        if graph is not reduction.graph:
+            smallest = reduction.best.with_graph(graph)
+            plainest = smallest.with_settings(canary_settings(smallest.settings))
+            reduction.first([plainest, smallest], must_run=True)
 
 
 def shrink_sizes(reduction: Reduction) -> None:

@@ -24,7 +24,7 @@ class Progress:
     builds: int
     seconds: float
     news: str = ""
-    """What `fix` has just done. It is told once."""
+    """What has just been found or done. It is told once."""
 
 
 @dataclass

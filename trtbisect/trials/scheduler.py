@@ -69,6 +69,8 @@ class Trials:
         self._pending: dict[tuple[str, str], Pending] = {}
         self._file_digest = cache(file_digest)
         self.toolchain = self.builder.toolchain()
+        self.lanes = self.builder.lanes(self.jobs)
+        """A build that is only a guess needs one to itself, or it would slow the one whose answer is needed."""
         self._programs = list(_programs(self.toolchain))
         self._recalled: set[str] = set()
         self._recorded_failures: list[str] = []

@@ -82,7 +82,7 @@ class Staging:
 
     def start_building(self, whole: Candidate) -> None:
         """Lets a build that is likely to be wanted run beside other work."""
-        if not self.outside and self.isolation.trials.jobs > 1:
+        if not self.outside and self.isolation.trials.lanes > 1:
             self._submit(self.pieces(whole)[0])
 
     def deliver(self, whole: Candidate, root: Path) -> list[SavedStage]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ from trtbisect.settings import Settings
 _PLAIN = {getattr(TensorProto, name) for name in ("FLOAT", "FLOAT16", "INT32", "INT64", "BOOL", "INT8", "UINT8")}
 _MOST_PARAMETER_VALUES = 16
 _BUILD_SECONDS = 20
+_RUNNERS: tuple[Callable[[str], Any], ...] = (onnxruntime.InferenceSession, ReferenceEvaluator)
+"""onnxruntime lacks the newest opsets, and its LogSoftmax is less exact than some cases expect."""
 
 
 @dataclass(frozen=True)
@@ -90,19 +92,16 @@ def _ending(example: Example) -> str:
         return f"error: {error!r}"
     if result.status != "fixed":
         return result.status
-    try:
-        got = _run(result.directory / "fixed.onnx", example.inputs)
-    except Exception as error:
-        return f"differs: {error!r}"
-    return "fixed" if all(map(lambda a, b: _matches(a, b, example), got, example.expected)) else "differs"
+    path = result.directory / "fixed.onnx"
+    return "fixed" if any(_gives_expected(load, path, example) for load in _RUNNERS) else "differs"
 
 
-def _run(path: Path, inputs: dict[str, Any]) -> Any:
+def _gives_expected(load: Callable[[str], Any], path: Path, example: Example) -> bool:
     try:
-        session = onnxruntime.InferenceSession(str(path))
-    except Exception:  # It lacks the newest opsets, and some types.
-        return ReferenceEvaluator(onnx.load(path)).run(None, inputs)
-    return session.run(None, inputs)
+        got = load(str(path)).run(None, example.inputs)
+    except Exception:  # Their errors share no base class.
+        return False
+    return all(_matches(one, expected, example) for one, expected in zip(got, example.expected, strict=True))
 
 
 def _matches(got: Any, expected: Any, example: Example) -> bool:

@@ -18,6 +18,7 @@ class Setup:
     seed: int
     only: tuple[str, ...]
     with_polygraphy: bool
+    jobs: int | None
 
     def python(self, release: str) -> str:
         if release == CLASSIC:

@@ -148,10 +148,10 @@ SUITES = {
 def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
     columns = ["Case (planted)", "Floor s", "Nodes", "Builds", "Seconds"]
     head(*columns, *(["Polygraphy nodes", "Builds", "Seconds", "Speed-up"] if setup.with_polygraphy else []))
-    exact, speedups = True, []
+    exact, speedups, jobs = True, [], [f"--jobs={setup.jobs}"] * bool(setup.jobs)
     for name, case, model in entries:
         with _contest(setup, case, model) as contest:
-            floor, ours = contest.floor(), contest.trtbisect("--no-workarounds")
+            floor, ours = contest.floor(), contest.trtbisect("--no-workarounds", *jobs)
             exact &= ours.nodes is not None and ours.nodes <= case.nodes
             cells = [f"`{name}` ({case.nodes})", f"{floor:.1f}", str(ours)]
             if setup.with_polygraphy:

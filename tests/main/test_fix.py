@@ -318,3 +318,11 @@ def test_a_rewrite_that_crashes_costs_no_other(fix, monkeypatch):
     crashing = rewrite("Crash at {nodes}.")(lambda splice, old: 1 / 0)
     monkeypatch.setattr(rewriting, "REWRITES", (crashing, *rewriting.REWRITES))
     delivered(fix(kernels.scatter_nd_add()))
+
+
+def test_a_bug_in_the_parser_gets_a_bundle_too(fix):
+    bounds = [const("limit", 5, "FLOAT"), const("step", 2, "FLOAT")]
+    ran = fix(
+        model([node("Range", "x limit step", "y")], [value("x", "FLOAT", [])], [value("y", "FLOAT", [None])], bounds)
+    )
+    assert (ran.code, ran.report["at_fault"]) == (5, "tensorrt") and (ran.folder / "bugs/1/bundle.zip").exists()

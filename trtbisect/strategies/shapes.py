@@ -37,8 +37,7 @@ def shrink_all_at_once(reduction: Reduction) -> None:
             graph = shrink(graph, size, 1) or graph
         if graph is not reduction.graph:
             smallest = reduction.best.with_graph(graph)
-            plainest = smallest.with_settings(canary_settings(smallest.settings))
-            reduction.first([plainest, smallest], must_run=True)
+            reduction.attempt(smallest.with_settings(canary_settings(smallest.settings)), must_run=True)
 
 
 def shrink_sizes(reduction: Reduction) -> None:

@@ -88,7 +88,7 @@ class Repair:
 
     def _deal_with(self, build: FailedBuild) -> bool:
         fault = named_by_parser(build, self._isolation)
-        if fault:
+        if fault and not self._is_a_bug(fault):  # A bug needs its repro.
             if self._cure(cures := Cures(fault, self._is_open)):
                 return True
             # Only a node that fails by itself is given up on at the parser's word.
@@ -170,9 +170,11 @@ class Repair:
         self.staging.outside |= keys
         return bool(keys)
 
+    def _is_a_bug(self, fault: Fault) -> bool:
+        return attribute(fault.failure, fault.built, fault.smallest, self._trials.toolchain).at_fault == "tensorrt"
+
     def _note_bug(self, fault: Fault) -> None:
-        at_fault = attribute(fault.failure, fault.built, fault.smallest, self._trials.toolchain).at_fault
-        if at_fault == "tensorrt" and fault.repro and fault.repro.confirmed and not self._bug_number(fault):
+        if self._is_a_bug(fault) and fault.repro and fault.repro.confirmed and not self._bug_number(fault):
             self.bugs.append(fault)
 
     def _bug_number(self, fault: Fault) -> int | None:

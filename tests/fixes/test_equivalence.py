@@ -8,8 +8,10 @@ from onnx import TensorProto
 
 from models.parts import const, model, node, value
 from tests import traps
-from trtbisect.fixes import rewrites
 from trtbisect.fixes.equivalence import Equivalence
+from trtbisect.fixes.rewrites.both_branches import select_instead_of_branching
+from trtbisect.fixes.rewrites.constants import fold_constants
+from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
 
 
 def steps(text):
@@ -116,11 +118,11 @@ def test_a_narrower_type_is_measured(text, in_fp16, in_bf16, indexed, runtime):
 @pytest.mark.parametrize(
     ("trap", "rewrite", "keys"),
     [
-        (traps.if_on_a_multiple, rewrites.fold_constants, ["even", "rest"]),
-        (traps.pad_to_a_multiple, rewrites.fold_constants, ["pads", "extra", "lack"]),
-        (traps.loop_width_over_height, rewrites.fold_constants, ["trips"]),
-        (traps.loop_width_over_height, rewrites.unroll_loops, ["y"]),
-        (traps.guarded_gather, rewrites.select_instead_of_branching, ["y"]),
+        (traps.if_on_a_multiple, fold_constants, ["even", "rest"]),
+        (traps.pad_to_a_multiple, fold_constants, ["pads", "extra", "lack"]),
+        (traps.loop_width_over_height, fold_constants, ["trips"]),
+        (traps.loop_width_over_height, unroll_loops, ["y"]),
+        (traps.guarded_gather, select_instead_of_branching, ["y"]),
     ],
 )
 def test_what_three_samples_suggest_is_not_taken_for_proven(trap, rewrite, keys, indexed, runtime):

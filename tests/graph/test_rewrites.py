@@ -11,8 +11,15 @@ from models.haystack import haystack, shape_flags
 from models.parts import const, model, node, value, weights
 from tests.fake import ops
 from tests.random_models import FLAGS, random_model
-from trtbisect.fixes import rewrites
 from trtbisect.fixes.equivalence import Equivalence
+from trtbisect.fixes.rewrites.both_branches import select_instead_of_branching
+from trtbisect.fixes.rewrites.composites import expand_composites
+from trtbisect.fixes.rewrites.constants import fold_constants
+from trtbisect.fixes.rewrites.dilated_kernels import spread_dilated_kernels
+from trtbisect.fixes.rewrites.final_state import take_state_from_sequence
+from trtbisect.fixes.rewrites.no_ops import remove_no_ops
+from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
+from trtbisect.fixes.rewrites.wide_nodes import split_wide_nodes
 from trtbisect.graph.precision import count_typed, lower, widen
 
 
@@ -36,14 +43,14 @@ def wide_concat():
 @pytest.mark.parametrize(
     ("rewrite", "make", "holds"),
     [
-        (rewrites.remove_no_ops, kernels.reshape_into_loop, lambda m: "Reshape" not in ops(m)),
-        (rewrites.fold_constants, kernels.int8_qdq_conv, lambda m: ops(m).count("QuantizeLinear") == 1),
-        (rewrites.split_wide_nodes, wide_concat, lambda m: max(len(n.input) for n in m.graph.node) == 32),
-        (rewrites.spread_dilated_kernels, kernels.dilated_deconv, lambda m: m.graph.initializer[0].dims[2] == 5),
-        (rewrites.expand_composites, kernels.fp32_attention_op, lambda m: "Attention" not in ops(m)),
-        (rewrites.take_state_from_sequence, kernels.gru_final_state, lambda m: ops(m) == ["GRU", "Gather"]),
-        (rewrites.unroll_loops, kernels.growing_slice_in_loop, lambda m: ops(m).count("Slice") == 3),
-        (rewrites.select_instead_of_branching, kernels.if_beside_dynamic_concat, lambda m: "If" not in ops(m)),
+        (remove_no_ops, kernels.reshape_into_loop, lambda m: "Reshape" not in ops(m)),
+        (fold_constants, kernels.int8_qdq_conv, lambda m: ops(m).count("QuantizeLinear") == 1),
+        (split_wide_nodes, wide_concat, lambda m: max(len(n.input) for n in m.graph.node) == 32),
+        (spread_dilated_kernels, kernels.dilated_deconv, lambda m: m.graph.initializer[0].dims[2] == 5),
+        (expand_composites, kernels.fp32_attention_op, lambda m: "Attention" not in ops(m)),
+        (take_state_from_sequence, kernels.gru_final_state, lambda m: ops(m) == ["GRU", "Gather"]),
+        (unroll_loops, kernels.growing_slice_in_loop, lambda m: ops(m).count("Slice") == 3),
+        (select_instead_of_branching, kernels.if_beside_dynamic_concat, lambda m: "If" not in ops(m)),
     ],
 )
 def test_a_rewrite_changes_the_nodes_and_keeps_the_results(rewrite, make, holds, indexed, runtime):
@@ -58,7 +65,7 @@ def test_a_rewrite_changes_the_nodes_and_keeps_the_results(rewrite, make, holds,
 
 def test_a_reshape_that_does_something_stays(indexed, runtime):
     graph = indexed(kernels.reshape_into_loop(source=(8, 4)))
-    assert rewrites.remove_no_ops(graph, graph.keys, runtime) is None
+    assert remove_no_ops(graph, graph.keys, runtime) is None
 
 
 def test_different_results_are_noticed(indexed, runtime):

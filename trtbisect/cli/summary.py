@@ -110,7 +110,7 @@ def _fault_rows(failure: Json, repro: Json, label: str = "Cause") -> Iterator[Ro
     nodes = [f"{node['name'] or 'unnamed, writes ' + node['output']} ({node['op']})" for node in repro["node_list"]]
     more = [f"and {repro['nodes'] - _MOST_NODES:,} more"] if len(nodes) > _MOST_NODES else []
     yield "Nodes", "\n".join(nodes[:_MOST_NODES] + more)
-    if sources := dict.fromkeys(node["source"] for node in repro["node_list"][:_MOST_NODES] if node["source"]):
+    if sources := dict.fromkeys(node["source"] for node in repro["node_list"][:_MOST_NODES] if "source" in node):
         yield "Source", "\n".join(sources)
     yield "Settings", shlex.join(repro["flags"]) or "it needs no flags"
     if repro["failed"] < repro["attempts"]:

@@ -25,6 +25,8 @@ _ROUNDING: dict[int, float] = {TensorProto.BFLOAT16: 1e-1, TensorProto.FLOAT16: 
 _FEWEST_SETS, _MOST_SETS, _SECONDS = 7, 35, 8
 """Between these numbers of input sets, the comparison ends after so long."""
 _NOISE_MARGIN = 8
+_ORDINARY = 10
+"""What rounding does to the results for drawn inputs larger than this says nothing about real ones."""
 _MOST_WATCHED = 16
 
 
@@ -115,7 +117,8 @@ class Equivalence:
         # Where the original itself magnifies a rounding error, this set proves nothing. A tie is no such place.
         noise = _gaps(expected, run(before, _nudged(inputs, self._random) if style != "halves" else inputs))
         if all(gaps[name] <= _NOISE_MARGIN * noise[name] < math.inf for name in beyond):
-            return Agreement(None, deviation)
+            is_ordinary = all(np.abs(values).max(initial=0) <= _ORDINARY for values in _floats_among(inputs).values())
+            return Agreement(None, deviation if is_ordinary or any(inputs is it for it in self._given) else None)
         return Agreement(False, deviation)
 
 

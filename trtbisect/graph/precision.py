@@ -164,7 +164,9 @@ class _Retyping:
         changed = {parameter for parameter, name in typed if self._type(name) in self._old} & allowed
         # Operands that should agree and do not, or whose type is only a guess, are left as they are.
         operands = (self._graph.facts[name] for parameter, name in typed if parameter in changed)
-        if any(fact.type_guessed or fact.elem_type not in self._old for fact in operands):
+        # Widening is asked to undo such a mix.
+        fitting = {*self._old, *{self._new} & {TensorProto.FLOAT}}
+        if any(fact.type_guessed or fact.elem_type not in fitting for fact in operands):
             return set()
         if changed and is_op(node, "DequantizeLinear"):
             changed.add(schema.outputs[0].type_str)  # Its output follows its scale.

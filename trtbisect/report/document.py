@@ -102,7 +102,9 @@ def _repro(repro: Repro, model: str, anonymous_settings: Settings | None, versio
         "weak_identity": repro.failure.weak,
         "failure": repro.failure.to_json(),
         "node_list": [
-            {"name": node.name, "op": node.op_type, "output": node_key(node), "source": origin(node)} for node in nodes
+            {"name": node.name, "op": node.op_type, "output": node_key(node)}
+            | ({"source": source} if (source := origin(node)) else {})
+            for node in nodes
         ],
     }
 

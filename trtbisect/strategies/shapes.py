@@ -32,8 +32,10 @@ def pin_each(reduction: Reduction) -> None:
 def shrink_all_at_once(reduction: Reduction) -> None:
     """Most failures need no size and no setting, and then one build spares those of the other steps."""
     graph, kind = reduction.graph, reduction.failure.kind if reduction.failure else None
-    if kind not in ("timeout", "limit", "workspace", *MEMORY_KINDS) and not _is_about_sizes(reduction):
-        for size in sizes_in_use(graph):
+    sizes = sizes_in_use(graph)
+    is_one_step = len(sizes) + sum(1 for _ in reduction.best.settings.resets()) < 2
+    if not (is_one_step or kind in ("timeout", "limit", "workspace", *MEMORY_KINDS) or _is_about_sizes(reduction)):
+        for size in sizes:
             graph = shrink(graph, size, 1) or graph
         if graph is not reduction.graph:
             smallest = reduction.best.with_graph(graph)

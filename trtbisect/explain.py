@@ -8,8 +8,9 @@ from pathlib import Path
 from trtbisect.failure.advice import next_step
 from trtbisect.failure.blame import NodeNames, blamed_nodes
 from trtbisect.failure.condense import condense
+from trtbisect.failure.culprit import at_fault_by_log
 from trtbisect.failure.kinds import kind_of
-from trtbisect.failure.model import Failure
+from trtbisect.failure.model import AtFault, Failure
 from trtbisect.failure.reader import find_failure
 from trtbisect.failure.transcript import transcribe
 from trtbisect.text import stream_log
@@ -33,6 +34,10 @@ class Explanation:
     region_size: int | None = None
     """How many nodes that ForeignNode holds."""
 
+    @property
+    def at_fault(self) -> AtFault | None:
+        return at_fault_by_log(self.failure) if self.failure else None
+
     def to_json(self) -> dict[str, object]:
         failure = self.failure or Failure("unknown", "unknown", NO_FAILURE)
         return {
@@ -44,6 +49,7 @@ class Explanation:
             "mismatches": list(failure.mismatches),
             "nodes": None if self.nodes is None else list(map(_node_json, self.nodes)),
             "region_size": self.region_size,
+            "at_fault": self.at_fault,
             "next_step": self.next_step,
         }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_NODES = 10
 _LONGEST_EVIDENCE = 300
+_TRY_FIX = "`trtbisect fix MODEL.onnx` has a rewrite for this, and tries it."
 
 
 def explain(
@@ -27,14 +29,41 @@ def explain(
     """Say why a build failed and what to do next, from its log alone. Needs no TensorRT."""
     from trtbisect.explain import NO_FAILURE, explain_log
 
-    explanation = explain_log(log, model)
+    explanation = _with_rewrite(explain_log(log, model))
     if as_json:
         typer.echo(json.dumps(explanation.to_json(), indent=2))
         return
     print_rows(None if explanation.failure else NO_FAILURE, _rows(explanation))
 
 
+def _with_rewrite(explanation: Explanation) -> Explanation:
+    from trtbisect.failure.culprit import rewrite_clues
+
+    blamed = [node.op for node in explanation.nodes or ()] if not explanation.region_size else []
+    clues = rewrite_clues(explanation.failure, blamed) if explanation.failure else []
+    if not any(map(has_rewrite, clues)):
+        return explanation
+    return replace(explanation, next_step=f"{explanation.next_step} {_TRY_FIX}")
+
+
+def has_rewrite(clue: str) -> bool:
+    """The clue is a rewrite's name, or an operator without its domain, as the parser prints it."""
+    # Most logs give no clue, and need not wait for these.
+    import onnx
+
+    from trtbisect.fixes.rewrites import REWRITES
+
+    for rewrite in REWRITES:
+        if clue in (rewrite.edit.__name__, *(operator.rpartition(".")[2] for operator in rewrite.operators)):
+            return True
+    schema = onnx.defs.get_schema(clue) if onnx.defs.has(clue) else None
+    # Any operator that ONNX defines as a function can be spelled out.
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))  # type: ignore[attr-defined]
+
+
 def _rows(explanation: Explanation) -> Iterator[tuple[str, str]]:
+    from trtbisect.failure.culprit import is_reducible
+
     if failure := explanation.failure:
         yield "Stage", failure.stage
         yield "Kind", failure.kind
@@ -51,8 +80,10 @@ def _rows(explanation: Explanation) -> Iterator[tuple[str, str]]:
             yield "Evidence", "\n".join(clipped(line, _LONGEST_EVIDENCE) for line in failure.evidence)
         for mismatch in failure.mismatches:
             yield "Warning", mismatch
+    if explanation.at_fault:
+        yield "At fault", explanation.at_fault
     yield "Next step", explanation.next_step
-    if failure and failure.stage in ("parse", "build") and failure.kind != "environment":
+    if failure and is_reducible(failure):
         yield "To reduce it", "trtbisect MODEL.onnx --from-log LOG"
 
 

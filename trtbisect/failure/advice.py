@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from trtbisect.failure.familiar import REMOVED_API, UNKNOWN_OPTION, Familiar, recognize
 from trtbisect.failure.kinds import UNREACHABLE
 from trtbisect.failure.model import Failure, Kind
+from trtbisect.failure.origin import PROGRAMS
+from trtbisect.failure.removed import replacement
 
-_GET_THE_CAUSE = (
-    "Build again with --verbose and keep both streams from the first line (trtexec ... > build.log 2>&1): "
-    "the cause comes before these errors, often as a warning or with no prefix."
-)
+_VERBOSE_TRTEXEC = "Build again with --verbose and keep both streams from the first line (trtexec ... > build.log 2>&1)"
 _SEND_A_REPRO = "Report it to NVIDIA with a reduced model, and try another TensorRT release if you can."
 _BY_KIND: dict[Kind, str] = {
     "compiler": "TensorRT's compiler failed on a group of fused nodes; more workspace will not help. Keep those nodes "
@@ -19,7 +19,7 @@ _BY_KIND: dict[Kind, str] = {
     "unsupported": "This release does not support the node as it is written. Rewrite it with other operators or "
     "types, or try a newer release.",
     "limit": "The model exceeds a fixed limit in TensorRT, which no workspace size changes. Split the operation, "
-    "such as a Concat with very many inputs, or reduce the size that the message names.",
+    "or reduce the size that the message names.",
     "shape": "Shapes do not agree. Check --minShapes, --optShapes and --maxShapes against the model's inputs, and "
     "look for sizes that the export fixed as constants.",
     "gpu-memory": "The GPU itself ran out of memory, so raising the workspace cannot help. Free the GPU of other "
@@ -37,12 +37,30 @@ _BY_KIND: dict[Kind, str] = {
     "difference is only rounding.",
     "unknown": "This message is not one that trtbisect knows. Fix what it says, or build with --verbose for more.",
 }
+_TRY_THE_ENGINE = "If the program is right, `trtbisect MODEL.onnx --run` tells whether the engine fails without it."
+_CHECK_THE_BUFFERS = (
+    "The engine built, and the fault came while it ran. Check the program's buffers first: each must be on the GPU, "
+    f"large enough for the shapes that were set, and alive until the stream has finished. {_TRY_THE_ENGINE}"
+)
+_WHILE_RUNNING: dict[Kind, str] = {
+    "cuda-fault": _CHECK_THE_BUFFERS,
+    "crash": _CHECK_THE_BUFFERS,
+    "compiler": _CHECK_THE_BUFFERS,
+    "shape": "The engine built, but the shapes that it was run with do not agree with each other or with a size that "
+    "the export fixed. Check what the program gives setInputShape against the optimization profile.",
+    "unknown": f"The engine built, and refused a call while it ran. Mend what the message says. {_TRY_THE_ENGINE}",
+}
+_LOAD_THE_PLUGIN = (
+    "The engine uses a plugin that this program has not registered. Before it loads the engine, call "
+    "initLibNvInferPlugins (trt.init_libnvinfer_plugins), and load any plugin library that the build had."
+)
+_OF_A_LAYER = ("compiler", "no-kernel", "assertion", "unsupported", "limit", "shape")
 _ENVIRONMENT = (
     (UNREACHABLE, "The command cannot reach the machine that builds. Once it can, the same command resumes."),
     (
         ("libcudnn", "cudnn_"),
         "A cuDNN library is missing or does not fit. Install the cuDNN that this TensorRT needs and put it on "
-        "LD_LIBRARY_PATH, or build without it: --tacticSources=-CUDNN.",
+        "{path}, or build without it: --tacticSources=-CUDNN.",
     ),
     (
         ("invalid memory size", "driver", "initialization failure", "toolchain", "forward compatibility"),
@@ -54,8 +72,8 @@ _ENVIRONMENT = (
         "The engine was built by another TensorRT release or for another GPU. Build it again where it is to run.",
     ),
     (
-        ("library", "shared object", "symbol", "running against", "no module"),
-        "A library is missing or of the wrong version. Install the one named and check LD_LIBRARY_PATH.",
+        ("library", "shared object", "symbol", "running against", "no module", "dll"),
+        "A library is missing or of the wrong version. Install the one named and put its folder on {path}.",
     ),
     (
         ("sm ", "_sm", "kernel image"),
@@ -66,24 +84,41 @@ _ENVIRONMENT = (
 
 def next_step(failure: Failure) -> str:
     """One short paragraph of plain text."""
+    program = PROGRAMS.get(failure.program or "")
     if failure.cause_missing:
-        return _GET_THE_CAUSE
+        how = program.more_detail if program else _VERBOSE_TRTEXEC
+        check = " If it still gives none, run `trtbisect doctor`." * bool(program)
+        return f"{how}: the cause comes before these errors, often as a warning or with no prefix.{check}"
+    if program and program.without_onnx and failure.stage in ("parse", "build") and failure.kind in _OF_A_LAYER:
+        return program.without_onnx
+    if familiar := familiar_failure(failure):
+        is_removed = familiar in (REMOVED_API, UNKNOWN_OPTION)
+        return (is_removed and replacement(failure.cause)) or familiar.next_step
     if failure.kind == "workspace":
         return _more_workspace(failure.requested_bytes)
     cause = failure.cause.lower()
     if failure.kind == "environment":
         return f"{machine_fix(failure)} `trtbisect doctor` shows the driver and the libraries that are really loaded."
     if failure.kind == "unsupported" and "plugin" in cause and ("not found" in cause or "not find" in cause):
+        if failure.stage == "load":
+            return _LOAD_THE_PLUGIN
         return (
             f"TensorRT has neither an importer nor a plugin for {failure.operator or 'this operator'}. Load the "
             "library that implements it with --plugins, replace the operator, or try a newer release."
         )
-    return _BY_KIND[failure.kind]
+    return (failure.stage == "run" and _WHILE_RUNNING.get(failure.kind)) or _BY_KIND[failure.kind]
+
+
+def familiar_failure(failure: Failure) -> Familiar | None:
+    """None also where something graver, such as a crash, gave the failure its kind."""
+    familiar = None if failure.cause_missing else recognize(failure.cause)
+    return familiar if familiar and familiar.kind == failure.kind else None
 
 
 def machine_fix(failure: Failure) -> str:
     fixes = (fix for phrases, fix in _ENVIRONMENT if any(phrase in failure.cause.lower() for phrase in phrases))
-    return next(fixes, "The machine is at fault, not the model.")
+    path = "PATH (or the DLL beside the program)" if failure.on_windows else "LD_LIBRARY_PATH"
+    return next(fixes, "The machine is at fault, not the model.").format(path=path)
 
 
 def _more_workspace(requested_bytes: int | None) -> str:

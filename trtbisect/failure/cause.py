@@ -9,7 +9,6 @@ from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of,
 from trtbisect.failure.layers import closing_layer, is_foreign
 from trtbisect.failure.transcript import Message, Transcript, is_alarm, is_python_error
 
-_TACTIC = re.compile(r"Skipping tactic ?(\w{1,20})")
 _PARSER_FRAME = re.compile(r"While parsing node|ModelImporter\.cpp:\d{1,6}: (?:input|output|name|op_type): ")
 # A refused setting is left at its default and the build goes ahead; an invalid node's reason comes apart from it.
 _LESSER_ERROR = re.compile(r"(?:builderConfig\.cpp|IBuilderConfig)::set|Invalid Node - [^\n]{0,1000}\Z")
@@ -24,6 +23,8 @@ class Chain:
     closing: Message | None
     """The error that ended the run, which may be the root itself."""
     verbose_reason: Message | None = None
+    is_survivable: bool = False
+    """True if the root only cost a layer one of its tactics, which is a normal part of a build."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,15 @@ def find_chain(run: Transcript, *, died: bool, stopped: bool) -> Chain:
     if attempt and attempt.reason.timed == run.timed and attempt.reason.severity != "info":
         survived = attempt.skip is not None and attempt.skip.severity != "info"
         if not (survived and (died or other)) and not (died and other and other.kind != "compiler"):
-            return Chain(attempt.reason, None)
+            return Chain(attempt.reason, None, is_survivable=_is_survivable(attempt))
     return Chain(other, None)
+
+
+def _is_survivable(attempt: _Attempt) -> bool:
+    skip = attempt.skip
+    if skip is None or (attempt.reason.severity == "raw" and not attempt.reason.is_skip):
+        return False
+    return skip.severity == "warning" or skip.skips_a_later_tactic or attempt.reason.kind in _MEMORY
 
 
 def _is_echo(message: Message) -> bool:
@@ -137,9 +145,7 @@ def _explains(attempt: _Attempt, closing: Message) -> bool:
     from_myelin = "myelin" in attempt.reason.text.lower()
     if not is_foreign(closing_layer(closing.text) or ""):
         return not from_myelin
-    # A ForeignNode has one tactic, number 0. Any other was some other layer's.
-    tactic = _TACTIC.search(attempt.skip.lines[0]) if attempt.skip else None
-    return tactic is None or not tactic[1].strip("0x") or from_myelin
+    return from_myelin or not (attempt.skip and attempt.skip.skips_a_later_tactic)
 
 
 def _is_other_error(message: Message) -> bool:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from trtbisect.failure.joined import has_several_stamps, unjoined
+
 LONGEST_MESSAGE = 4000
 
 _BLOCK_CHARS = 4 << 20
 _LONGEST_LINE = 1 << 20
-"""Enough for the list of a ForeignNode's nodes; the rest of a longer line is dropped."""
+"""Enough for the list of a ForeignNode's nodes; of a longer line only that much and the end are kept."""
+_LINE_END = 1 << 16
+_FEW_LINES = 3
+"""A log of no more may be one that lost its newlines, in a Markdown fence."""
 
 _EDGE_LINES = 2000
 _FIRST_HITS, _LAST_HITS = 8, 4
@@ -34,35 +39,32 @@ _MARKERS = (
 )
 
 
-def condense(pieces: Iterable[str]) -> Iterator[str]:
-    """The lines worth reading, in order. The pieces may be cut anywhere, and use \\n alone to end a line."""
+def condense(pieces: Iterable[str], *, pasted: bool = True) -> Iterator[str]:
+    """The lines worth reading, in order. The pieces may be cut anywhere, and use \\n alone to end a line.
+
+    `pasted` is false for a process's own output, which cannot have lost its newlines.
+    """
     blocks = _whole_lines(pieces)
     block = next(blocks, None)
     first = True
     while block is not None:
         following = next(blocks, None)
-        yield from _telling_lines(block, head=first, tail=following is None)
+        is_joined = pasted and first and following is None and block.strip().count("\n") < _FEW_LINES
+        for line in _telling_lines(block, head=first, tail=following is None):
+            yield from map(_shorten, unjoined(_ends_of(line)) if is_joined or has_several_stamps(line) else [line])
         block, first = following, False
 
 
 def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
     held = ""
-    dropping = False
     for piece in pieces:
         for start in range(0, len(piece), _BLOCK_CHARS):
-            part = piece[start : start + _BLOCK_CHARS]
-            if dropping:
-                end = part.find("\n")
-                if end < 0:
-                    continue
-                part, dropping = part[end:], False
-            held += part
+            held += piece[start : start + _BLOCK_CHARS]
             if len(held) >= _BLOCK_CHARS:
                 cut = held.rfind("\n") + 1
                 if cut:
                     yield held[:cut]
-                dropping = len(held) - cut > _LONGEST_LINE
-                held = held[cut : cut + _LONGEST_LINE]
+                held = _ends_of(held[cut:])
     if held:
         yield held
 
@@ -79,14 +81,17 @@ def _telling_lines(block: str, *, head: bool, tail: bool) -> Iterator[str]:
     done = 0
     for start, end in sorted(spans):
         if end > done:
-            for line in block[max(start, done) : end].removesuffix("\n").split("\n"):
-                if len(line) > LONGEST_MESSAGE:
-                    line = _shorten(line)
-                yield line
+            yield from block[max(start, done) : end].removesuffix("\n").split("\n")
             done = end
 
 
+def _ends_of(line: str) -> str:
+    return line if len(line) <= _LONGEST_LINE + _LINE_END else line[:_LONGEST_LINE] + line[-_LINE_END:]
+
+
 def _shorten(line: str) -> str:
+    if len(line) <= LONGEST_MESSAGE:
+        return line
     if _REGION_MARKER in line[:LONGEST_MESSAGE] or "&&&& RUNNING" in line[:LONGEST_MESSAGE]:
         return line[:_LONGEST_LINE]
     return line[:LONGEST_MESSAGE]

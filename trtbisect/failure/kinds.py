@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtbisect.failure.familiar import recognize
 from trtbisect.failure.model import Kind, Stage
 
 NO_IMPLEMENTATION = "could not find any implementation for node"
@@ -30,7 +31,6 @@ _POISONS |= {f"cuda {lead}{code}": code for code in _POISONS.values() for lead i
 # The first kind with a matching phrase wins.
 _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("mismatch", ("accuracy mismatch:", "difference exceeds tolerance", "mismatched outputs")),
-    ("cuda-fault", tuple(_POISONS)),
     (
         "environment",
         (
@@ -38,6 +38,10 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "unable to load library",
             "failed to load library",
             "could not load plugin library",
+            "dll load failed",
+            "could not find module",
+            "loadlibrary failed",
+            ".dll. is it on your path",
             "unable to open library",
             "could not locate zlib",
             "cannot open shared object",
@@ -99,13 +103,15 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "exceed the limit",
             "too many dimensions",
             "max_dims",
-            "copy operation",
         ),
     ),
-    ("no-kernel", (NO_IMPLEMENTATION, "no runners that implement", "kernel available", " supported formats")),
+    ("no-kernel", (NO_IMPLEMENTATION, "kernel available", " supported formats")),
     (
         "cuda-fault",
-        (": cuda runtime (", ": cuda driver (", ": cask (", ": cudnn (", "cuda error ", "cudnn error ", "cask error "),
+        (
+            *(": cuda runtime (", ": cuda driver (", ": cask (", ": cudnn (", ": cublas (", ": cutensor ("),
+            *("cuda error ", "cudnn error ", "cask error ", "platform (cuda) error"),
+        ),
     ),
     (
         "compiler",
@@ -130,8 +136,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             ">= input rank",
             "out of bounds access",
             "reshape of empty tensor",
-            "reshape would change",
-            "reshape changes volume",
+            "shape can not be computed",
             "dimension of input",
             "dimension failed to broadcast",
             "channel count",
@@ -150,8 +155,6 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "in profile",
             "need profile",
             "shape tensor",
-            "cannot find input tensor",
-            "does not take explicit shapes",
         ),
     ),
     (
@@ -170,14 +173,11 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "not find plugin",
             "not found in plugin registry",
             "cannot be quantized",
-            "must be an initializer",
+            "only activation types allowed",
             "must have type",
             "requires inputs with type",
-            "is not an initializer",
             "but is not produced by",
             "but is not consumed by",
-            "same input types",
-            "of same type",
             "creator not found",
         ),
     ),
@@ -213,6 +213,8 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
             "build engine file failed",
             "network validation failed",
             "no myelin error exists",
+            "access an empty engine",
+            "build engine failed",
         ),
     ),
     ("setup", ("network and config setup failed",)),
@@ -228,7 +230,7 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
             "unable to create tensorrt",
         ),
     ),
-    ("run", ("error occurred during inference",)),
+    ("run", ("error occurred during inference", "execution context enqueue failed")),
     (
         "unknown",
         (
@@ -239,6 +241,7 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
             "factory function returned nullptr",
             "'nonetype' object",
             "failed | runtime:",
+            "engine is empty",
         ),
     ),
 )
@@ -252,10 +255,8 @@ _NOISE = (
 
 _STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
     ("accuracy", ("accuracy mismatch:", "difference exceeds tolerance", "mismatched outputs")),
-    (
-        "setup",
-        ("unknown option", "initialization failure", "importerror", "no module named", "createinferbuilder"),
-    ),
+    ("setup", ("initialization failure", "importerror", "no module named", "createinferbuilder")),
+    ("run", ("::enqueue", "::executev2", "::execute:", "::executeinternal")),
     (
         "parse",
         (
@@ -275,6 +276,10 @@ _STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
 
 
 def kind_of(message: str) -> Kind:
+    if poisoning_code(message):
+        return "cuda-fault"
+    if familiar := recognize(message):
+        return familiar.kind
     lowered = message.lower()
     # Myelin reports its budget, which is the workspace, through getErrorStr. An allocator names its own source file.
     if "::geterrorstr::" in lowered and "outofmemory (requested size" in lowered:
@@ -294,13 +299,17 @@ def follow_on_stage(message: str) -> Stage | None:
 
 
 def stage_of(message: str) -> Stage | None:
-    return _first_stage(_STAGES, message)
+    familiar = recognize(message)
+    return (familiar and familiar.stage) or _first_stage(_STAGES, message)
 
 
 def poisoning_code(message: str) -> int | None:
     """The code of a CUDA error that ruins the context, so that every later error is its echo."""
     lowered = message.lower()
-    return next((code for phrase, code in _POISONS.items() if phrase in lowered), None)
+    for phrase, code in _POISONS.items():
+        if phrase in lowered:
+            return code
+    return None
 
 
 def is_noise(message: str) -> bool:

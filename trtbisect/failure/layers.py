@@ -18,10 +18,15 @@ _LAYER_PATTERNS = tuple(
         ("getBestTactic", r"GPU error during getBestTactic: (.{1,1000}?) : "),
         ("Failing node", r"Failing node: (.+)"),
         ("Layer ", rf"\bI[A-Z]\w{{1,40}}Layer `?({_NAME})`?: "),
-        ("Layer ", rf"(?:^|\(|: )({_NAME}): I[A-Z]\w{{1,40}}Layer "),
+        ("Layer ", rf"(?:^|\(|: )({_NAME}): (?:an? )?I[A-Z]\w{{1,40}}Layer "),
+        ("formats for", r"[Nn]o supported formats for (.{1,1000}?)\.?(?: In \w{1,80} at |\)?\s{0,4}$)"),
+        ("computed for", r"computed for node (.{1,1000}?)\.?(?: In \w{1,80} at |\)?\s{0,4}$)"),
+        ("ayer", r"""\b[Ll]ayer ['"]([^'"\n]{1,300})['"]"""),
+        ("Layer ", rf"\bLayer:? ({_NAME}) (?:failed validation|is not supported)"),
         ("no runners", r"failed\. (.{1,300}?) has no runners"),
         ("quantized", r"\bNode (\S{1,300}) cannot be quantized"),
         (": ", rf"(?:Error \(|shape constraints: )(?=\(Unnamed|[^\s:]{{0,150}}[/_])({_NAME})(?<!_output): "),
+        (": ", r"\A(?![^\s:]{0,300}\.(?:cpp|h|cc|py|onnx):)(?=[^\s:]{0,150}[/_])([^\s:(\[]{1,300})(?<!_output): [a-z]"),
     )
 )
 _NAMED = re.compile(
@@ -35,6 +40,12 @@ _PARSING = re.compile(r'While parsing node number \d{1,9} \[([^\s\]]{1,200})(?: 
 _PARSER_ERROR = re.compile(r"In node -?\d{1,9} with name: (.{0,500}?) and operator: (\S{0,200}) \(")
 _NODE_NAME = re.compile(r'^(?:Node name: (.+)|name: "(.+)"$)|Invalid Node - (.+)', re.MULTILINE)
 _NODE_NUMBER = re.compile(r"(?:While parsing node number|In node) (\d{1,9})")
+_IMPORTER = re.compile(
+    r"In function (?:import|check)([A-Z]\w{0,80})|In node -?\d{1,9} \((?:import|check)([A-Z]\w{0,80})"
+)
+_FUNCTION = re.compile(r"In function (\w{1,80})")
+_WITH_BODIES = ("If", "Loop", "Scan")
+_ON_ANY_NODE = ("parseGraph", "parseNode", "addIfInputLayers", "addConditionalInputLayer", "addIfOutputLayers")
 _PLUGIN = re.compile(r"(?:not find plugin|No importer registered for op):? ([\w:]{1,200})")
 
 
@@ -105,8 +116,8 @@ def mentioned_names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in names))[:_MOST_SUSPECTS]
 
 
-def parsed_node(text: str) -> ParsedNode | None:
-    """`text` is all that the parser printed."""
+def parsed_node(text: str, plugin_sought: str | None) -> ParsedNode | None:
+    """`text` is all the errors that the parser printed."""
     number = _NODE_NUMBER.search(text)
     parsing, error = _PARSING.search(text), _PARSER_ERROR.search(text)
     # The parser may go on to report further nodes.
@@ -114,11 +125,29 @@ def parsed_node(text: str) -> ParsedNode | None:
     if not (number or named or error):
         return None
     name = error[1] if error else named[named.lastindex or 0].strip() if named else None
-    # For a fault inside a body, only the error object names the inner operator.
     operator = (error and error[2]) or (parsing[1] if parsing else missing_plugin(text))
+    if parsing and not error and operator in _WITH_BODIES:
+        operator = _operator_within(parsing[1], text[parsing.end() :].partition("While parsing node")[0], plugin_sought)
     return ParsedNode(
         operator or None, name or None, parsing[2] if parsing else None, int(number[1]) if number else None
     )
+
+
+def _operator_within(holder: str, report: str, plugin_sought: str | None) -> str | None:
+    """The parser reports a fault in a body at the node that holds it, but from the inner operator's function."""
+    function = _FUNCTION.search(report)
+    if function is None or function[1] in _ON_ANY_NODE:
+        return holder
+    if "Plugin" in function[1]:
+        return missing_plugin(report) or plugin_sought
+    return importer_of(function[0])
+
+
+def importer_of(text: str) -> str | None:
+    """The operator whose importer or checker raised an error."""
+    found = _IMPORTER.search(text)
+    name = found and (found[1] or found[2])
+    return None if not name or name in ("Input", "Inputs", "Model") or "Plugin" in name else name
 
 
 def missing_plugin(text: str) -> str | None:

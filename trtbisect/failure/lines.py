@@ -26,6 +26,7 @@ _WRAPPERS = re.compile(
       | \([\w ]{{1,40}}\ pid=\d{{1,8}}\)
       | [A-Z][a-z]{{2}}\ [ \d]\d\ {_CLOCK}\ [\w.-]{{1,64}}\ [\w.-]{{1,64}}(?:\[\d{{1,8}}\])?:  # journald
       | \#\#\[[a-z]{{4,8}}\]
+      | \d{{1,3}}:\d\d:\d\d\.\d{{9}}\ {{1,8}}\d{{1,8}}\ {{1,12}}(?:0x)?[\da-f]{{1,16}}(?=\ [A-Z])  # GStreamer
       | [-*](?=\ [\[`\d])                                 # Markdown list
     )){{1,8}}\ ?""",
     re.VERBOSE,
@@ -40,14 +41,17 @@ _TAG = re.compile(
       | \[(?P<runtime>[FEWIV]):onnxruntime[^\]]{{0,160}}\]
       | (?P<glog>[FEWI])\d{{4}}\ {_CLOCK}\ {{1,8}}\d{{1,16}}\ [\w.-]{{1,60}}:\d{{1,6}}\]
       | (?P<tensorflow>[FEWI])\ [\w./]{{1,160}}:\d{{1,6}}\](?:\ TF-TRT\ Warning:)?(?:\ DefaultLogger)?
+      | (?P<mobile>[FEWIV])[ /]onnxruntime:
+      | (?P<gstreamer>{_LEVEL_WORD})\ {{2,24}}\w{{1,24}}\ gst\S{{1,160}}
+      | (?P<loguru>{_LEVEL_WORD})\ {{1,8}}\|\ (?:[^|]{{1,40}}\|\ )?\S{{1,160}}:\d{{1,6}}(?=\ -\ )
       | \[(?:{_STAMP})?\ {{0,6}}(?P<boxed>(?i:{_LEVEL_WORD}))\ {{0,6}}\]
-      | (?P<word>{_LEVEL_WORD})(?=:|\ {{1,6}}[-|\[])(?::[a-z_.]{{1,60}}(?=[ :]))?
+      | (?P<word>{_LEVEL_WORD})(?=:|\ {{1,6}}[-|\[\u274c\u26a0])(?::[a-z_.]{{1,60}}(?=[ :]))?
       | (?P<library>\[(?:TRT|TensorRT|Torch-TensorRT)[\w -]{{0,40}}\])
       | [\w.]{{1,60}}(?=\ -\ (?:{_LEVEL_WORD})\ -)
     )""",
     re.VERBOSE,
 )
-_TAG_END = re.compile(r"(?::| -| \|)? {0,4}")
+_TAG_END = re.compile(r"(?::| -| \|| [\u274c\u26a0]\ufe0f?)? {0,4}")
 _SEVERITIES: dict[str, Severity] = {"F": "error", "E": "error", "!": "error", "C": "error", "W": "warning"}
 
 

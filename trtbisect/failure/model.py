@@ -27,6 +27,7 @@ Kind = Literal[
     "environment",
     "unknown",
 ]
+AtFault = Literal["tensorrt", "unsupported", "model", "flags", "machine", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Failure:
     """A reason that TensorRT gave at the verbose level only. It is no part of the failure's identity."""
     mismatches: tuple[str, ...] = ()
     """The log's warnings about mismatched drivers and libraries."""
+    on_windows: bool = False
+    program: str | None = None
+    """The program around TensorRT, if the log shows one that needs other advice than trtexec."""
 
     def to_json(self) -> dict[str, str | None]:
         return {

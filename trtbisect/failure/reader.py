@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import cast, get_args
 
 from trtbisect.failure import layers
 from trtbisect.failure.cause import Chain, find_chain
 from trtbisect.failure.condense import condense
+from trtbisect.failure.familiar import recognize
 from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of, poisoning_code, stage_of
 from trtbisect.failure.model import Failure, Kind, Stage
 from trtbisect.failure.transcript import Message, Transcript, transcribe
@@ -18,9 +20,10 @@ _REQUESTED = re.compile(
     r"(?:requested size of |Requested size was |allocating |GPU memory \(|budget of \d{1,20}\. Need )(\d{1,20})"
 )
 _PARSER_LEAD = re.compile(
-    r"[^\n]{0,400}? In function (\w{1,80}):\s\[\d{1,2}\] "
+    r"[^\n]{0,400}? In function (\w{1,80}):\s?\[\d{1,2}\] "
     r"|In node -?\d{1,9} (?:with name: .{0,500}? and operator: \S{0,200} )?\((\w{1,80})\): [A-Z_]{1,40}: "
 )
+_ONNXRUNTIME_LEAD = re.compile(r"[^\n]{0,1000}\[ONNXRuntimeError\] : \d{1,3} : [A-Z_]{1,40} : ")
 _NEXT_MYELIN_ERROR = re.compile(r"; \[\w{1,80}\.(?:cpp|h):")
 _OPERAND_DUMP = re.compile(r"(\d{1,9}: \w{1,60}: )|BEGIN |END |(?:in|out)put-\d|\| ")
 _OUTRANK_A_CRASH = ("environment", "host-memory", "gpu-memory", "cuda-fault")
@@ -37,7 +40,7 @@ def read_failure(
     """Reads the log of a run that is known to have failed. The keywords are what its builder observed."""
     if "\r" in log:
         log = log.replace("\r\n", "\n").replace("\r", "\n")
-    run = transcribe(condense([log]))
+    run = transcribe(condense([log], pasted=False))
     if stage not in (None, "unknown"):
         run.stage = stage
     run.signal = signal or run.signal
@@ -49,18 +52,26 @@ def read_failure(
 
 def find_failure(run: Transcript) -> Failure | None:
     """Reads a run that may have gone well."""
-    if run.signal or run.timeout or run.verdict == "FAILED":
-        return _failure_of(run)
-    if run.verdict == "PASSED":
+    if not _has_failed(run):
         return None
+    failure = _failure_of(run)
+    if failure.cause_missing and failure.kind == "unknown" and (follow_ons := _follow_ons(run)):
+        return replace(failure, cause=f"{failure.cause} The last: {_cause(follow_ons[-1], None)}")
+    return failure
+
+
+def _has_failed(run: Transcript) -> bool:
+    if run.signal or run.timeout or run.verdict == "FAILED" or run.built_nothing:
+        return True
+    if run.verdict == "PASSED":
+        return False
     chain = find_chain(run, died=False, stopped=False)
-    root = chain.root
-    # A warning about a skipped tactic is a normal part of a build.
-    if root and (chain.closing or root.kind == "cuda-fault" or not (root.is_skip and root.severity == "warning")):
-        return _failure_of(run)
-    gave_up = any(follow_on_stage(message.lines[0]) for message in run.messages if message.severity != "warning")
     cut_short = run.timed is not None or (run.command is not None and run.reached not in ("load", "run"))
-    return _failure_of(run) if gave_up or cut_short else None
+    return bool(chain.root and not chain.is_survivable) or bool(_follow_ons(run)) or cut_short
+
+
+def _follow_ons(run: Transcript) -> list[Message]:
+    return [message for message in run.messages if message.severity != "warning" and follow_on_stage(message.lines[0])]
 
 
 def _failure_of(run: Transcript) -> Failure:
@@ -93,6 +104,8 @@ def _failure_of(run: Transcript) -> Failure:
         cause_missing=(unexplained and layers.is_foreign(layer or "")) or not (root or signal or run.timeout),
         verbose_cause=_cause(chain.verbose_reason, None) if chain.verbose_reason and unexplained else None,
         mismatches=tuple(run.mismatches),
+        on_windows=run.origin.on_windows,
+        program=run.origin.program,
     )
 
 
@@ -110,20 +123,25 @@ def _parsed_node(run: Transcript, root: Message | None) -> layers.ParsedNode | N
         return None
     if "importInput" in root.text:  # It belongs to no node, whichever ones the parser goes on to report.
         return None
-    return layers.parsed_node("\n".join(message.text for message in run.messages if message.severity != "warning"))
+    errors = "\n".join(message.text for message in run.messages if message.severity != "warning")
+    return layers.parsed_node(errors, run.plugin_sought)
 
 
 def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Stage:
     root = chain.root
-    own = stage_of(root.text) if root else None
+    own = next(filter(None, (stage_of(message.text) for message in (root, chain.closing) if message)), None)
     if own == "accuracy":
         return own
+    if run.built_nothing:
+        return "build"
     if run.stage in get_args(Stage):
         return cast(Stage, run.stage)
     if node:
         return "parse"
-    proved = (follow_on_stage(message.lines[0]) for message in run.messages if message.severity != "warning")
-    followed = next((stage for stage in proved if stage not in (None, "unknown")), None)
+    if root and (familiar := recognize(root.text)) and familiar.stage:
+        return familiar.stage
+    proved = (follow_on_stage(message.lines[0]) for message in _follow_ons(run))
+    followed = next((stage for stage in proved if stage != "unknown"), None)
     if own == "setup" or (root and _is_from_builder(root)) or (chain.closing and _is_from_builder(chain.closing)):
         return "setup" if own == "setup" else "build"
     if own == "build" and run.reached in ("load", "run") and not followed:
@@ -140,7 +158,9 @@ def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stag
         return "timeout" if run.timeout else "host-memory" if signal == "SIGKILL" else "crash" if signal else "unknown"
     kind = kind_of(root.text)
     # After an error in its logger TensorRT returns, and a crash is the caller using the engine that it never got.
-    if signal and kind not in _OUTRANK_A_CRASH and (root.severity != "error" or kind == "unknown"):
+    # Nor is it TensorRT's crash when the caller aborts on an exception that it did not catch.
+    is_told = (root.severity == "error" and kind != "unknown") or ("CHECK" not in root.text and recognize(root.text))
+    if signal and kind not in _OUTRANK_A_CRASH and not is_told:
         return "crash"
     if kind == "workspace" and stage in ("load", "run"):
         return "gpu-memory"
@@ -155,6 +175,8 @@ def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stag
 def _cause(root: Message, node: layers.ParsedNode | None) -> str:
     text = root.text
     subject = node.operator if node else None
+    if lead := _ONNXRUNTIME_LEAD.match(text):
+        text = text[lead.end() :]
     if lead := _PARSER_LEAD.match(text):
         subject = subject or lead[1] or lead[2]
         text = text[lead.end() :]
@@ -178,7 +200,7 @@ def _ending(run: Transcript, signal: str | None) -> str:
         return "SIGKILL: the process was killed, as the kernel does when the host runs out of memory"
     if signal:
         return f"{signal} at {run.crash_site}" if run.crash_site else signal
-    if run.verdict or any(message.severity == "error" for message in run.messages):
+    if run.verdict or _follow_ons(run) or any(message.severity == "error" for message in run.messages):
         return "The log holds no cause, only errors that follow from an earlier one."
     return "The log holds no cause: it ends without an error."
 
@@ -217,6 +239,8 @@ def _evidence(run: Transcript, chain: Chain) -> tuple[str, ...]:
         lines.append(run.last_words)
     if not lines:
         lines = [message.verbatim for message in run.messages if message.severity == "error"][:2]
+    if not lines:
+        lines = [message.verbatim for message in _follow_ons(run)[:2]]
     return tuple(dict.fromkeys(lines))[:3]
 
 

@@ -11,6 +11,7 @@ from trtbisect.failure.condense import LONGEST_MESSAGE
 from trtbisect.failure.kinds import follow_on_stage, is_noise, kind_of
 from trtbisect.failure.lines import Severity, split_line, strip_colour
 from trtbisect.failure.model import Kind, Stage
+from trtbisect.failure.origin import Origin
 
 _MOST_LINES = 16
 _MOST_MESSAGES = 4000
@@ -22,6 +23,8 @@ _STARTS_MESSAGE = re.compile(
     r"|Internal Error: |kernel available"
 )
 _PYTHON_ERROR = re.compile(r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): ")
+_TACTIC = re.compile(r"Skipping tactic ?(\w{1,20})")
+_PLUGIN_SOUGHT = re.compile(r"(?:No importer registered for op|No checker registered for op|pluginName): (\w{1,200})")
 _TIMED = re.compile(r"(?:Timing Runner: |Computing costs for )(.+)")
 _NEEDED = re.compile(r"(?:Exceeded mem budget of \d{1,20}\. Need|requested size of|[Nn]eed\w{0,2}:?) (\d{4,20})")
 _STATUS = re.compile(r"trtbisect: (?:stage (\w+)|crashed with (\w+)(?: at (\S+))?|(timed out.*))")
@@ -81,6 +84,12 @@ class Message:
     def is_skip(self) -> bool:
         return "Skipping tactic" in self.lines[0]
 
+    @property
+    def skips_a_later_tactic(self) -> bool:
+        """A ForeignNode has one tactic, number 0. Any other is one of many that a plain layer has."""
+        tactic = _TACTIC.search(self.lines[0])
+        return tactic is not None and bool(tactic[1].strip("0x"))
+
     def is_unfinished(self) -> bool:
         """Whether a following line with no prefix belongs to this message."""
         first = self.lines[0]
@@ -110,11 +119,16 @@ class Transcript:
     timed: str | None = None
     reached: Stage | None = None
     """How far the run got, by its progress messages."""
+    built_nothing: bool = False
+    """From 10.13, trtexec saves an empty engine after a failed build, and says that it is built."""
+    plugin_sought: str | None = None
+    """The last operator for which the parser looked for a plugin before its first error."""
     needed_bytes: int | None = None
     """What the last layer timed asked for, in a verbose log."""
     regions: dict[str, str] = field(default_factory=dict)
     """The metadata of the latest ForeignNodes."""
     mismatches: list[str] = field(default_factory=list)
+    origin: Origin = field(default_factory=Origin)
 
 
 def transcribe(lines: Iterable[str]) -> Transcript:
@@ -126,14 +140,17 @@ def transcribe(lines: Iterable[str]) -> Transcript:
         severity, text, from_tensorrt = split_line(line)
         if not text or text.isspace():
             continue
+        if severity != "info" or text.startswith("Input filename"):
+            run.origin.note(line)
         if text.startswith("&&&& "):
             if text.startswith("&&&& RUNNING"):
                 if run.verdict != "PASSED" and run.command:
                     failed_run = run
                 run = Transcript() if run.command else Transcript(signal=run.signal, last_words=run.last_words)
+                run.origin.note(line)
             _note_banner(run, text)
             current = None
-        elif severity == "info" and "Skipping tactic" not in text:
+        elif (severity == "info" and "Skipping tactic" not in text) or text.startswith(_MILESTONE_OPENINGS):
             _note_progress(run, text)
             current = None
         elif not from_tensorrt and _note_ending(run, text, line):
@@ -232,7 +249,9 @@ def _note_progress(run: Transcript, text: str) -> None:
             run.regions[layer] = metadata
             if len(run.regions) > 16:
                 del run.regions[next(iter(run.regions))]
-    elif text.startswith(_MILESTONE_OPENINGS):
+    elif text.startswith("Created engine with size: 0 MiB"):
+        run.built_nothing = True
+    elif text.startswith(_MILESTONE_OPENINGS) and not run.built_nothing:
         run.reached = next(stage for opening, stage in _MILESTONES.items() if text.startswith(opening))
         if run.reached == "load":
             run.timed = None
@@ -241,6 +260,9 @@ def _note_progress(run: Transcript, text: str) -> None:
                 run.messages.clear()
     elif ("budget" in text or "workspace" in text) and (found := _NEEDED.search(text)):
         run.needed_bytes = int(found[1])
+    elif "lugin" in text and (found := _PLUGIN_SOUGHT.search(text)):
+        if not any(message.severity == "error" for message in run.messages[-_MOST_LINES:]):
+            run.plugin_sought = found[1]
 
 
 def _note_ending(run: Transcript, text: str, line: str) -> bool:

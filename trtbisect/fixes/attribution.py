@@ -6,14 +6,13 @@ import re
 
 from trtbisect.builders.base import Toolchain
 from trtbisect.failure.advice import next_step
+from trtbisect.failure.culprit import BUG_KINDS, presumed_at_fault
 from trtbisect.failure.model import Failure
 from trtbisect.findings import Attribution
 from trtbisect.fixes.setting_changes import default_workspace_mib
 from trtbisect.trials.candidate import Candidate
 
-_BUGS = ("compiler", "assertion", "crash", "timeout", "mismatch", "no-kernel", "cuda-fault")
 _CUDA = re.compile(r"(?i)(?<![a-z])cuda(?![a-z])|cuda(?:error|success)|nvrtc")
-_PLAIN_REFUSAL = re.compile(r"(?s)(?!.*(?:CHECK|Internal Error)).*(?:not supported|unsupported)")
 _SEND = "Send the bundle to NVIDIA."
 
 
@@ -26,9 +25,9 @@ def attribute(
     points_to_fix: bool = True,
 ) -> Attribution:
     """`cured_by_limits` says that the full model has built with only other shapes or a larger workspace."""
-    advice, graph = next_step(failure), repro.graph
+    advice, presumed, graph = next_step(failure), presumed_at_fault(failure), repro.graph
     is_limited = bool(repro.settings.pools) or default_workspace_mib(toolchain) is not None
-    if cured_by_limits or (failure.kind == "workspace" and is_limited):
+    if cured_by_limits or presumed == "flags" or (failure.kind == "workspace" and is_limited):
         return Attribution("flags", "Build with the flags of the workaround." if cured_by_limits else advice)
     was_left_at_1 = graph.shapes and any(shape.assumed for shape in whole.graph.shapes.values())
     if failure.kind == "shape" and was_left_at_1:
@@ -38,18 +37,18 @@ def attribute(
         return _for_sizes(whole, points_to_fix)
     # The checker also objects to operators that it does not know, and to mistakes that TensorRT never gets to.
     is_invalid = graph.checker_error and whole.graph.checker_error and all(map(graph.schema, graph.nodes))
-    if is_invalid and (graph.faults or failure.kind not in (*_BUGS, "unsupported", "limit")):
+    if is_invalid and (graph.faults or failure.kind not in (*BUG_KINDS, "unsupported", "limit")):
         mend = "Mend it where the model is exported." + " `trtbisect fix` mends mismatched types." * points_to_fix
         return Attribution("model", f"The model is invalid ONNX: {graph.checker_error}\n{mend}")
     if toolchain.python and not toolchain.gpus and _CUDA.search(failure.cause):
         caveat = "This CUDA error may only mean that this step needs a GPU, and there is none here."
         return Attribution("unknown", f"{caveat} Build the repro on a machine with one before you report it.")
-    if failure.kind == "compiler" and _PLAIN_REFUSAL.match(failure.cause):
+    if failure.kind == "compiler" and presumed == "unsupported":
         return Attribution("unsupported", "This release cannot compile that for this target. Try `trtbisect fix`.")
-    if failure.kind in ("unsupported", "limit") or (failure.stage == "parse" and failure.kind in ("unknown", "shape")):
-        lack = advice if failure.kind in ("unsupported", "limit") else "This release refuses a node that is valid ONNX."
+    if presumed == "unsupported" or (failure.stage == "parse" and failure.kind in ("unknown", "shape")):
+        lack = advice if presumed == "unsupported" else "This release refuses a node that is valid ONNX."
         return Attribution("unsupported", f"{lack} `trtbisect fix` rewrites the model where it can.")
-    if failure.kind in _BUGS and not graph.faults and not (failure.kind == "no-kernel" and is_limited):
+    if presumed == "tensorrt" and not graph.faults and not (failure.kind == "no-kernel" and is_limited):
         return Attribution("tensorrt", advice if failure.kind != "no-kernel" else f"{advice} {_SEND}")
     return Attribution("unknown", f"The evidence does not say whether TensorRT or the model is at fault. {advice}")
 

@@ -15,6 +15,7 @@ def junit_xml(document: Json) -> str:
     for cell in document["cells"]:
         suites[cell["builder"], cell["config"]].append(cell)
     root = Element("testsuites", _totals(document["cells"]), name="trtbisect sweep")
+    del root.attrib["skipped"]  # Jenkins's schema allows it only on a suite.
     for (builder, config), cells in suites.items():
         name = visible(f"{builder}.{config}")
         suite = SubElement(root, "testsuite", _totals(cells), name=name, timestamp=document["started"][:19])

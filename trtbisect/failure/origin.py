@@ -1,0 +1,69 @@
+"""Which program wrote a log, and on which system. The advice depends on both."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_REACH = 400
+# Only Microsoft's compiler puts the namespace into the place of an error.
+_WINDOWS = re.compile(r"\.(?:dll|exe)\b|\b[A-Z]:[\\/]\w|WinError|DLL load|\.cpp::nvinfer1::")
+
+
+@dataclass(frozen=True)
+class Program:
+    signs: tuple[str, ...]
+    more_detail: str
+    """How to get TensorRT's own messages out of it."""
+    without_onnx: str | None = None
+    """What to do about a layer, if the program builds its network without an ONNX model."""
+
+
+_EXPORT = "To reduce it, export the module to ONNX, and see that it still fails there or under --check."
+PROGRAMS = {
+    "Torch-TensorRT": Program(
+        ("torch_tensorrt", "Torch-TensorRT", "aten_ops"),
+        "Compile again with Torch-TensorRT's debug logging, and keep both streams",
+        "Torch-TensorRT's converter is missing, or made a layer that TensorRT refuses, and there is no ONNX model to "
+        f"mend. Leave that operator to PyTorch with torch_executed_ops, or try a newer release. {_EXPORT}",
+    ),
+    "TensorRT-LLM": Program(
+        ("tensorrt_llm", "[TRT-LLM]", "[TensorRT-LLM]"),
+        "Build again with --log_level verbose, and keep both streams",
+        "TensorRT-LLM builds its network itself, so there is no ONNX model to mend or reduce. Check its limits on "
+        "batch and length, use the TensorRT release that it requires, or report it to that project.",
+    ),
+    "TF-TRT": Program(
+        ("tf2tensorrt", "TF-TRT Warning: DefaultLogger"),
+        "Convert again with TF_CPP_VMODULE=trt_logger=2, and keep both streams",
+        "TF-TRT builds its network itself, so there is no ONNX model to mend or reduce. Leave that operator to "
+        "TensorFlow with TF_TRT_OP_DENYLIST, or convert the model with tf2onnx.",
+    ),
+    "onnxruntime": Program(
+        (":onnxruntime", "onnxruntime:", "ONNXRuntimeError", "TensorRT EP"),
+        "Run again with onnxruntime's log level raised (onnxruntime.set_default_logger_severity(0))",
+    ),
+    "DeepStream": Program(
+        ("NvDsInfer", "nvdsinfer"),
+        "Build the same model with trtexec --verbose, or keep all of DeepStream's output from its first line",
+    ),
+    "Triton": Program(
+        ("model_lifecycle.cc", "tritonserver"),
+        "Start Triton with --log-verbose=1, and keep its output from the first line",
+    ),
+    "Ultralytics": Program(("ultralytics", "export failure"), "Export again with verbose=True, and keep both streams"),
+}
+_SIGNS = {sign: name for name, program in PROGRAMS.items() for sign in program.signs}
+
+
+@dataclass
+class Origin:
+    on_windows: bool = False
+    program: str | None = None
+    """The first that shows."""
+
+    def note(self, line: str) -> None:
+        line = line[:_REACH]
+        self.on_windows = self.on_windows or _WINDOWS.search(line) is not None
+        if self.program is None:
+            self.program = next((name for sign, name in _SIGNS.items() if sign in line), None)

@@ -68,11 +68,11 @@ _ENVIRONMENT = (
         "NVIDIA's TensorRT container.",
     ),
     (
-        ("version tag", "engine version", "this version of tensorrt", "incompatible device"),
+        ("version tag", "engine version", "this version of tensorrt", "incompatible device", "archivereader"),
         "The engine was built by another TensorRT release or for another GPU. Build it again where it is to run.",
     ),
     (
-        ("library", "shared object", "symbol", "running against", "no module", "dll"),
+        ("librar", "shared object", "symbol", "running against", "no module", "dll", "'lib", "depend"),
         "A library is missing or of the wrong version. Install the one named and put its folder on {path}.",
     ),
     (

@@ -12,6 +12,7 @@ from trtbisect.failure.transcript import Message, Transcript, is_alarm, is_pytho
 _PARSER_FRAME = re.compile(r"While parsing node|ModelImporter\.cpp:\d{1,6}: (?:input|output|name|op_type): ")
 # A refused setting is left at its default and the build goes ahead; an invalid node's reason comes apart from it.
 _LESSER_ERROR = re.compile(r"(?:builderConfig\.cpp|IBuilderConfig)::set|Invalid Node - [^\n]{0,1000}\Z")
+_FATAL_WARNINGS = ("initialization failure", "Failed to create TensorrtExecutionProvider")
 _MEMORY = ("gpu-memory", "workspace")
 _KILLERS = ("environment", "host-memory", "gpu-memory", "assertion")
 
@@ -150,7 +151,7 @@ def _explains(attempt: _Attempt, closing: Message) -> bool:
 
 def _is_other_error(message: Message) -> bool:
     if message.severity == "warning":
-        return "initialization failure" in message.lines[0]
+        return any(phrase in message.lines[0] for phrase in _FATAL_WARNINGS)
     return not message.is_skip and not _is_lead_in(message)
 
 

@@ -102,6 +102,14 @@ _BEFORE_THE_BUILD = (
         reducible=False,
     ),
     Familiar(
+        ("network must have at least one output",),
+        "unknown",
+        "unknown",
+        "The network has no output. Most often the parser failed and the program went on: check what parse() returns, "
+        "and print the parser's errors. A network that is made by hand needs mark_output.",
+        stage="parse",
+    ),
+    Familiar(
         ("could not open file", "failed to open file", "input file cannot be found", "error opening engine file"),
         "unknown",
         "unknown",
@@ -213,6 +221,13 @@ _IN_THE_MODEL = (
         rewrite="spread_dilated_kernels",
     ),
     Familiar(
+        ("runner execute failure",),
+        "no-kernel",
+        "unknown",
+        "The layer has kernels, but none would run, which points at the machine. With several GPUs, show the process "
+        "only one (CUDA_VISIBLE_DEVICES). Then run `trtbisect doctor`, or try another release.",
+    ),
+    Familiar(
         ("getter(i) != 0",),
         "assertion",
         "unknown",
@@ -223,7 +238,7 @@ _IN_THE_MODEL = (
 
 _AFTER_THE_BUILD = (
     Familiar(
-        ("setinputshape", "setbindingdimensions"),
+        ("setinputshape", "setbindingdimensions", "validateinputbindings"),
         "shape",
         "flags",
         "The engine built, but the program gave it a shape that it was not built for. Keep each input within the "

@@ -14,7 +14,7 @@ _LOGGED = rf"""
   | \d{{4}}-\d\d-\d\d\ [\d:.,]{{8,20}}\ [-|]\  | &&&&\ [A-Z] | trtbisect:\ (?:stage|crashed|timed)
 """
 # After a colon or a bracket these are the text of a message that has already begun.
-_UNPREFIXED = r"""(?<![:\]]\ )(?<!\()(?:
+_UNPREFIXED = r"""(?<![:\]]\ )(?<![(_])(?:
     (?:ERROR|WARNING|INFO):\  | Traceback\ \(most | terminate\ called | what\(\):
   | (?:Attribute|Type|Value|Import|ModuleNotFound|FileNotFound|Assertion|OS)Error:\  | \b(?:Runtime|Memory)Error:
   | Internal\ Error:\  | \b\w{1,60}\.[ch]pp:\d{1,6}:\ D?CHECK | Could\ not\ (?:load\ library|open\ file)
@@ -31,7 +31,7 @@ def has_several_stamps(line: str) -> bool:
 
 def unjoined(line: str) -> list[str]:
     """A new line starts wherever a log's prefix does, or a message that is known to come without one."""
-    starts = [found.start() for found in _OPENING.finditer(line)]
+    starts = [found.start() for found in _OPENING.finditer(line) if found.start()]
     pieces = (line[start:end] for start, end in pairwise([0, *starts, len(line)]))
     # A string that a program printed as it is in source code still has its newlines, as backslash and n.
     return [part for piece in pieces for part in piece.rstrip(" ").split("\\n" if piece.endswith("\\n") else "\n")]

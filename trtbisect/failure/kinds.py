@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from trtbisect.failure.familiar import recognize
 from trtbisect.failure.model import Kind, Stage
 
@@ -38,6 +40,9 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "unable to load library",
             "failed to load library",
             "could not load plugin library",
+            "unable to find 'lib",
+            "install tensorrt libraries",
+            "failed to create tensorrtexecutionprovider",
             "dll load failed",
             "could not find module",
             "loadlibrary failed",
@@ -63,6 +68,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "version tag does not match",
             "not compatible with this version of tensorrt",
             "serialized engine version",
+            "archivereader",
             "_status_not_initialized",
             "cublasstatus ==",
             "nvrtc_error_builtin_operation_failure",
@@ -125,6 +131,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "autotuner:",
         ),
     ),
+    ("unsupported", ("must have type",)),
     (
         "shape",
         (
@@ -174,7 +181,6 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "not found in plugin registry",
             "cannot be quantized",
             "only activation types allowed",
-            "must have type",
             "requires inputs with type",
             "but is not produced by",
             "but is not consumed by",
@@ -183,6 +189,8 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ),
     ("assertion", ("assertion",)),
 )
+_ABOUT_A_TYPE = re.compile(r"(?i)\bk?(?:bool|u?int(?:4|8|16|32|64)|half|double|b?float(?:16)?|bf16|fp(?:4|8|16))\b")
+_ABOUT_A_SHAPE = re.compile(r"(?i)\b(?:dimensions?|shapes?|ranks?|volume)\b")
 
 # These only say that an earlier step failed. The stage is the one that they prove, if any.
 _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
@@ -228,6 +236,8 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
             "deserialize the cuda engine failed",
             "failed to deserialize cuda engine",
             "unable to create tensorrt",
+            "'nonetype' object has no attribute 'create_execution_context'",
+            "failed to load all models",
         ),
     ),
     ("run", ("error occurred during inference", "execution context enqueue failed")),
@@ -242,6 +252,8 @@ _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (
             "'nonetype' object",
             "failed | runtime:",
             "engine is empty",
+            "failed to create nvdsinfercontext",
+            " failed. exit.",
         ),
     ),
 )
@@ -270,6 +282,7 @@ _STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
     ),
     ("build", ("ibuilder::build", "skipping tactic", "getbesttactic", NO_IMPLEMENTATION, "optimizer", "compilegraph")),
     ("load", ("deserializ", "createexecutioncontext", "::executioncontext::", "archivereader", "engine plan file")),
+    ("load", ("failed to load '", "unavailable: ")),
     ("run", ("iexecutioncontext::", "enqueue", "executev2", "executioncontext.cpp", "runner.cpp")),
     ("build", ("builder", "myelin", "check(", "ssa validation", "internal error")),
 )
@@ -291,6 +304,13 @@ def kind_of(message: str) -> Kind:
             if phrase in lowered:
                 return kind
     return "unknown"
+
+
+def kind_by_subject(refusal: str) -> Kind:
+    """For an error of TensorRT's in words that are not listed: what it is about."""
+    if _ABOUT_A_TYPE.search(refusal) and ("type" in refusal or "precision" in refusal):
+        return "unsupported"
+    return "shape" if _ABOUT_A_SHAPE.search(refusal) else "unknown"
 
 
 def follow_on_stage(message: str) -> Stage | None:

@@ -12,6 +12,7 @@ SOURCE_TAIL = re.compile(r"\sIn [\w~:<>()]{1,120} at [^\s:]{0,2}:?[^\s:]{1,200}:
 _MOST_SUSPECTS = 40
 _NO_IMPLEMENTATION = re.compile(r"[Cc]ould not find any implementation for node ?(.+)")
 _NAME = r"(?:\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\]|[^\s:`(][^\s:`]{0,300}(?:::?[^\s:`]{1,300})?)"
+_NOT_A_NAME = r"[A-Z_]{1,40}:|\S{0,300}\.(?:cpp|h|cc|py|onnx|so[.\d]{0,12}):"
 _LAYER_PATTERNS = tuple(
     (hint, re.compile(pattern, re.MULTILINE))
     for hint, pattern in (
@@ -26,7 +27,7 @@ _LAYER_PATTERNS = tuple(
         ("no runners", r"failed\. (.{1,300}?) has no runners"),
         ("quantized", r"\bNode (\S{1,300}) cannot be quantized"),
         (": ", rf"(?:Error \(|shape constraints: )(?=\(Unnamed|[^\s:]{{0,150}}[/_])({_NAME})(?<!_output): "),
-        (": ", r"\A(?![^\s:]{0,300}\.(?:cpp|h|cc|py|onnx):)(?=[^\s:]{0,150}[/_])([^\s:(\[]{1,300})(?<!_output): [a-z]"),
+        (": ", rf"\A(?!{_NOT_A_NAME})(?=\(Unnamed|[^\s:\[]{{0,150}}[/_])({_NAME})(?<!_output): [a-z]"),
     )
 )
 _NAMED = re.compile(

@@ -28,12 +28,15 @@ _WRAPPERS = re.compile(
       | \#\#\[[a-z]{{4,8}}\]
       | \d{{1,3}}:\d\d:\d\d\.\d{{9}}\ {{1,8}}\d{{1,8}}\ {{1,12}}(?:0x)?[\da-f]{{1,16}}(?=\ [A-Z])  # GStreamer
       | [-*](?=\ [\[`\d])                                 # Markdown list
+      | \*\*(?=\ [A-Z]{{4,8}}:)                             # GLib
     )){{1,8}}\ ?""",
     re.VERBOSE,
 )
 _LEVEL_WORD = "INTERNAL_ERROR|CRITICAL|FATAL|ERROR|WARNING|WARN|INFO|VERBOSE|DEBUG"
 _TENSORRT_PREFIX = re.compile(r"\[TRT\] \[([FEWIV])\] ?|\[([FEWIV])\] \[TRT\] ?")
-_UNMISTAKABLE_TAG = re.compile(r"(?<=:\d\d\] )\[[FEWIV]\] |\[[FEWIV]:onnxruntime|(?:ERROR|WARNING): \[TRT\]")
+_UNMISTAKABLE_TAG = re.compile(
+    r"(?:(?<=:\d\d\] )|(?<='\]))\[[FEWIV]\] |\[[FEWIV]:onnxruntime|(?:ERROR|WARNING): \[TRT\]"
+)
 _TENSORRT_RELAYS = ("tensorrt_execution_provider.h", "nv_execution_provider.h", " logging.cc:", "trt_logger.cc")
 _TAG = re.compile(
     rf"""[ :|-]{{0,8}}(?:

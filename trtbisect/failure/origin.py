@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _REACH = 400
 # Only Microsoft's compiler puts the namespace into the place of an error.
-_WINDOWS = re.compile(r"\.(?:dll|exe)\b|\b[A-Z]:[\\/]\w|WinError|DLL load|\.cpp::nvinfer1::")
+_WINDOWS = re.compile(r"\.(?:dll|exe)\b|\b[A-Z]:[\\/]\w|WinError|DLL load|error code: 126|\.cpp::nvinfer1::")
+_ONNX_PARSER = ("ModelImporter", "Input filename", "onnx2trt")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ PROGRAMS = {
         "batch and length, use the TensorRT release that it requires, or report it to that project.",
     ),
     "TF-TRT": Program(
-        ("tf2tensorrt", "TF-TRT Warning: DefaultLogger"),
+        ("trt_logger.cc", "convert_nodes.cc", "trt_engine_op.cc"),
         "Convert again with TF_CPP_VMODULE=trt_logger=2, and keep both streams",
         "TF-TRT builds its network itself, so there is no ONNX model to mend or reduce. Leave that operator to "
         "TensorFlow with TF_TRT_OP_DENYLIST, or convert the model with tf2onnx.",
@@ -59,11 +60,18 @@ _SIGNS = {sign: name for name, program in PROGRAMS.items() for sign in program.s
 @dataclass
 class Origin:
     on_windows: bool = False
-    program: str | None = None
-    """The first that shows."""
+    _programs: list[str] = field(default_factory=list)
+    _parses_onnx: bool = False
+
+    @property
+    def program(self) -> str | None:
+        """The first that shows. One that needs no ONNX was merely imported, if TensorRT's parser shows too."""
+        return next((name for name in self._programs if not (self._parses_onnx and PROGRAMS[name].without_onnx)), None)
 
     def note(self, line: str) -> None:
         line = line[:_REACH]
         self.on_windows = self.on_windows or _WINDOWS.search(line) is not None
-        if self.program is None:
-            self.program = next((name for sign, name in _SIGNS.items() if sign in line), None)
+        self._parses_onnx = self._parses_onnx or any(sign in line for sign in _ONNX_PARSER)
+        for sign, name in _SIGNS.items():
+            if sign in line and name not in self._programs:
+                self._programs.append(name)

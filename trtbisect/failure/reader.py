@@ -10,7 +10,14 @@ from trtbisect.failure import layers
 from trtbisect.failure.cause import Chain, find_chain
 from trtbisect.failure.condense import condense
 from trtbisect.failure.familiar import recognize
-from trtbisect.failure.kinds import NO_IMPLEMENTATION, follow_on_stage, kind_of, poisoning_code, stage_of
+from trtbisect.failure.kinds import (
+    NO_IMPLEMENTATION,
+    follow_on_stage,
+    kind_by_subject,
+    kind_of,
+    poisoning_code,
+    stage_of,
+)
 from trtbisect.failure.model import Failure, Kind, Stage
 from trtbisect.failure.transcript import Message, Transcript, transcribe
 
@@ -105,7 +112,7 @@ def _failure_of(run: Transcript) -> Failure:
         verbose_cause=_cause(chain.verbose_reason, None) if chain.verbose_reason and unexplained else None,
         mismatches=tuple(run.mismatches),
         on_windows=run.origin.on_windows,
-        program=run.origin.program,
+        program=None if run.command else run.origin.program,
     )
 
 
@@ -150,7 +157,8 @@ def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Sta
         # Kernels also run while they are timed.
         return "build"
     timing = any(message.is_skip for message in run.messages)
-    return followed or own or run.reached or ("build" if timing else "unknown")
+    never_started = root is not None and root.kind == "environment"
+    return followed or own or run.reached or ("build" if timing else "setup" if never_started else "unknown")
 
 
 def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stage, layer: str | None) -> Kind:
@@ -169,6 +177,8 @@ def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stag
         return "unsupported"
     if kind in ("unknown", "assertion") and root.is_skip:
         return "compiler" if layers.is_foreign(layer or "") else "no-kernel"
+    if kind == "unknown" and (root.from_tensorrt or "Error Code" in root.text):
+        return kind_by_subject(root.text)
     return kind
 
 

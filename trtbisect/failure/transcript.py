@@ -22,7 +22,7 @@ _STARTS_MESSAGE = re.compile(
     r"|SSA validation FAIL|While parsing node|In node -?\d|Invalid Node - |In function \w|terminate called|what\(\): "
     r"|Internal Error: |kernel available"
 )
-_PYTHON_ERROR = re.compile(r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): ")
+_PYTHON_ERROR = re.compile(r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): |EP Error |TensorRT: export failure")
 _TACTIC = re.compile(r"Skipping tactic ?(\w{1,20})")
 _PLUGIN_SOUGHT = re.compile(r"(?:No importer registered for op|No checker registered for op|pluginName): (\w{1,200})")
 _TIMED = re.compile(r"(?:Timing Runner: |Computing costs for )(.+)")
@@ -33,7 +33,7 @@ _DEATH = re.compile(
     r"|Illegal instruction(?! was)|(?:^|(?<=\d )|(?<=OOM))Killed\b)"
     r"|(?:[Ss]ignal:? [(<]?(?:Signals\.)?|died with <Signals\.)(SIG[A-Z]{3,4}|\d{1,2}(?=\) received))"
     r"|exit(?:ed with)?(?: code| status)?:? (13[2-9])\b"
-    r"|(0x[cC]0000005)\b"
+    r"|(0x[cC]0000005|3221225477|-1073741819)\b"
 )
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -42,8 +42,7 @@ _SIGNALS = {
     "Aborted": "SIGABRT",
     "Illegal instruction": "SIGILL",
     "Killed": "SIGKILL",
-    "0xc0000005": "SIGSEGV",
-    "0xC0000005": "SIGSEGV",
+    **dict.fromkeys(("0xc0000005", "0xC0000005", "3221225477", "-1073741819"), "SIGSEGV"),  # Windows's exit status.
 }
 _SIGNAL_NUMBERS = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
 _MISMATCHES = ("was linked against", "was compiled against", "Using an engine plan file across different models")

@@ -9,7 +9,7 @@ import pytest
 from models.cases import CASES, CLASSIC
 from models.haystack import haystack, shape_flags
 from models.kernels import KERNELS
-from models.parts import model, node, value
+from models.parts import branch, loop_body, model, node, value
 from trtbisect.builders.base import Request
 from trtbisect.builders.python import PythonBuilder
 from trtbisect.failure.blame import blamed_nodes
@@ -29,14 +29,16 @@ def fail(rtx, tmp_path_factory):
     builders = {}
     path = tmp_path_factory.mktemp("models") / "model.onnx"
 
-    def build(proto, release="1.7", flags=(), verbose=False):
+    def build(proto, release="1.7", flags=(), verbose=False, like_trtexec=False):
         if release not in builders:
             builders[release] = PythonBuilder(None if release == "1.7" else rtx(release))
         onnx.save(proto, path)
         settings = parse_flags([*flags, *shape_flags(proto)]).settings
         outcome = builders[release].build(Request(path, settings, timeout=120, verbose=verbose))
         assert not outcome.passed
-        return read_failure(outcome.log, stage=outcome.stage, signal=outcome.signal, crash_site=outcome.crash_site)
+        # trtexec does not print the parser's error objects, as the worker does.
+        log = re.sub(r"(?m)^\[E\] In node .*", "", outcome.log) if like_trtexec else outcome.log
+        return read_failure(log, stage=outcome.stage, signal=outcome.signal, crash_site=outcome.crash_site)
 
     yield build
     for builder in builders.values():
@@ -63,6 +65,20 @@ def test_unlike_faults_have_unlike_identities(fail):
         )
         assert (failures[-1].kind, failures[-1].operator) == ("unsupported", operator)
     assert [one for one, other in combinations(map(identity, failures), 2) if one == other] == []
+
+
+@pytest.mark.parametrize("operator", ["Det", "NoSuchOp"])
+@pytest.mark.parametrize("holder", ["If", "Loop"])
+def test_a_parser_error_in_a_body_names_its_own_operator(fail, holder, operator):
+    if holder == "If":
+        then, other = branch([node(operator, "x", "a")], [3, 3]), branch([node("Neg", "x", "b")], [3, 3])
+        outer = node("If", "c", "y", then_branch=then, else_branch=other)
+    else:
+        outer = node("Loop", "_ c x", "y", body=loop_body([node(operator, "state", "next")], [3, 3]))
+    proto = model([outer], [value("x", "FLOAT", [3, 3]), value("c", "BOOL", [])], [value("y", "FLOAT", [3, 3])])
+    failure = fail(proto, like_trtexec=True)
+    assert (failure.operator, identity(failure)) == (operator, identity(fail(proto)))
+    assert blamed_nodes(failure, node_names(proto.graph)).named == (0,)
 
 
 def test_a_workspace_failure_gives_the_need_when_verbose(fail):

@@ -68,7 +68,7 @@ _ENVIRONMENT = (
         "NVIDIA's TensorRT container.",
     ),
     (
-        ("version tag", "engine version", "this version of tensorrt", "incompatible device", "archivereader"),
+        ("version tag", "engine version", "this version of tensorrt", "incompatible device", "in header"),
         "The engine was built by another TensorRT release or for another GPU. Build it again where it is to run.",
     ),
     (

@@ -51,7 +51,10 @@ def condense(pieces: Iterable[str], *, pasted: bool = True) -> Iterator[str]:
         following = next(blocks, None)
         is_joined = pasted and first and following is None and block.strip().count("\n") < _FEW_LINES
         for line in _telling_lines(block, head=first, tail=following is None):
-            yield from map(_shorten, unjoined(_ends_of(line)) if is_joined or has_several_stamps(line) else [line])
+            if is_joined or (following is None and has_several_stamps(line)):
+                yield from map(_shorten, unjoined(_ends_of(line, _LINE_END)))
+            else:
+                yield _shorten(line)
         block, first = following, False
 
 
@@ -64,7 +67,7 @@ def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
                 cut = held.rfind("\n") + 1
                 if cut:
                     yield held[:cut]
-                held = _ends_of(held[cut:])
+                held = _ends_of(held[cut:], _LONGEST_LINE)
     if held:
         yield held
 
@@ -85,8 +88,8 @@ def _telling_lines(block: str, *, head: bool, tail: bool) -> Iterator[str]:
             done = end
 
 
-def _ends_of(line: str) -> str:
-    return line if len(line) <= _LONGEST_LINE + _LINE_END else line[:_LONGEST_LINE] + line[-_LINE_END:]
+def _ends_of(line: str, start: int) -> str:
+    return line if len(line) <= start + _LINE_END else line[:start] + line[-_LINE_END:]
 
 
 def _shorten(line: str) -> str:

@@ -169,7 +169,7 @@ _IN_THE_MODEL = (
         "unsupported",
         "TensorRT takes uint8 only as an input or output next to a Cast, and not at all before 8.5. Export the model "
         "with float or int32 in its place.",
-        beside=("unsupported onnx data type", "legaluint8", "has type uint8", "not support uint8", "kuint8"),
+        beside=("unsupported onnx data type", "legaluint8", "has type uint8", "not support uint8"),
         rewrite="widen_narrow_integers",
     ),
     Familiar(
@@ -226,6 +226,7 @@ _IN_THE_MODEL = (
         "unknown",
         "The layer has kernels, but none would run, which points at the machine. With several GPUs, show the process "
         "only one (CUDA_VISIBLE_DEVICES). Then run `trtbisect doctor`, or try another release.",
+        beside=("skipping tactic",),
     ),
     Familiar(
         ("getter(i) != 0",),
@@ -256,7 +257,7 @@ _AFTER_THE_BUILD = (
         stage="run",
     ),
     Familiar(
-        ("address is not set", "address or allocator is set", "profileobliviousbindings", "bindings[", "nullptrok"),
+        ("address is not set", "address or allocator is set", "profileobliviousbindings", "bindings[x]", "nullptrok"),
         "unknown",
         "unknown",
         "The engine built, but the program ran it without a buffer for every tensor. Call setTensorAddress "
@@ -264,7 +265,13 @@ _AFTER_THE_BUILD = (
         stage="run",
     ),
     Familiar(
-        ("invalid resource handle", "invalid device context", "context is destroyed", "resource_handle"),
+        (
+            "invalid resource handle",
+            "invalid device context",
+            "context is destroyed",
+            "resource_handle",
+            "cuda error 400",
+        ),
         "cuda-fault",
         "unknown",
         "The program used TensorRT under another CUDA context than the one that it was created in, as with PyCUDA "
@@ -301,7 +308,7 @@ _OF_OTHER_PROGRAMS = (
         stage="load",
     ),
     Familiar(
-        ("model configuration", "configuration specifies", "configuration specified", "unexpected inference "),
+        ("model configuration", "configuration specifies", "configuration specified", "unexpected configuration"),
         "shape",
         "flags",
         "The engine built, but Triton's config.pbtxt does not describe it. Make the names, types, dims and "
@@ -310,22 +317,21 @@ _OF_OTHER_PROGRAMS = (
         stage="load",
     ),
     Familiar(
-        ("unsupported operator", "unsupported operation", "no converter", "converter for", "converter was not found"),
+        ("unsupported operator", "unsupported operation", "no converter", "converter for", "cannot be compiled by"),
         "unsupported",
         "unsupported",
         "Torch-TensorRT has no converter for this operator.",
-        beside=("aten::", "aten.", "prim::", "torch.ops"),
+        beside=("aten::", "aten.", "prim::", "torch.ops", "by torch", "by trtorch"),
         stage="parse",
     ),
 )
 
-_FAMILIAR = (*_BEFORE_THE_BUILD, *_AFTER_THE_BUILD, *_IN_THE_MODEL, *_OF_OTHER_PROGRAMS)
-REWRITES_NAMED = frozenset(row.rewrite for row in _FAMILIAR if row.rewrite)
+FAMILIAR = (*_BEFORE_THE_BUILD, *_AFTER_THE_BUILD, *_IN_THE_MODEL, *_OF_OTHER_PROGRAMS)
 
 
 def recognize(message: str) -> Familiar | None:
     lowered = message.lower()
-    for row in _FAMILIAR:
+    for row in FAMILIAR:
         for phrase in row.phrases:
             if phrase in lowered and (not row.beside or any(other in lowered for other in row.beside)):
                 return row

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
+
+from trtbisect.failure.lines import split_line
 
 _STAMP = r"\[\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d\][ ]"
 _STAMPED = re.compile(_STAMP + r"\[")
@@ -19,9 +22,11 @@ _UNPREFIXED = r"""(?<![:\]]\ )(?<![(_])(?:
   | (?:Attribute|Type|Value|Import|ModuleNotFound|FileNotFound|Assertion|OS)Error:\  | \b(?:Runtime|Memory)Error:
   | Internal\ Error:\  | \b\w{1,60}\.[ch]pp:\d{1,6}:\ D?CHECK | Could\ not\ (?:load\ library|open\ file)
   | \[TRT\]\  | (?:\[[\w.:~]{1,200}\]|\bI[A-Z]\w{1,40}::\w{1,60}:)\ Error\ Code | Node\ name:
+  | In\ node\ -?\d
 )"""
 _ALWAYS_APART = r"""(?:name|op_type):\ " | Segmentation\ fault | Aborted\b | Bus\ error | \bKilled\b"""
 _OPENING = re.compile(f"{_LOGGED} | {_UNPREFIXED} | {_ALWAYS_APART}", re.VERBOSE)
+_TROUBLE = re.compile(r"[Ee]rror|[Ff]ailed|failure")
 
 
 def has_several_stamps(line: str) -> bool:
@@ -29,9 +34,16 @@ def has_several_stamps(line: str) -> bool:
     return first is not None and _STAMPED.search(line, first.end()) is not None
 
 
-def unjoined(line: str) -> list[str]:
+def unjoined(line: str) -> Iterator[str]:
     """A new line starts wherever a log's prefix does, or a message that is known to come without one."""
     starts = [found.start() for found in _OPENING.finditer(line) if found.start()]
-    pieces = (line[start:end] for start, end in pairwise([0, *starts, len(line)]))
-    # A string that a program printed as it is in source code still has its newlines, as backslash and n.
-    return [part for piece in pieces for part in piece.rstrip(" ").split("\\n" if piece.endswith("\\n") else "\n")]
+    for start, end in pairwise([0, *starts, len(line)]):
+        piece = line[start:end].rstrip(" ")
+        # A string that was printed as source code has its newlines as a backslash and an n.
+        for part in piece.split("\\n") if piece.endswith("\\n") else [piece]:
+            yield part
+            if _TROUBLE.search(part) and "Skipping tactic" not in part:
+                # Nothing marks where some other program's error follows a progress message, so it is read as both.
+                severity, text, _ = split_line(part)
+                if severity == "info":
+                    yield text

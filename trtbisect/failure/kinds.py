@@ -68,7 +68,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
             "version tag does not match",
             "not compatible with this version of tensorrt",
             "serialized engine version",
-            "archivereader",
+            "size specified in header",
             "_status_not_initialized",
             "cublasstatus ==",
             "nvrtc_error_builtin_operation_failure",
@@ -190,7 +190,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("assertion", ("assertion",)),
 )
 _ABOUT_A_TYPE = re.compile(r"(?i)\bk?(?:bool|u?int(?:4|8|16|32|64)|half|double|b?float(?:16)?|bf16|fp(?:4|8|16))\b")
-_ABOUT_A_SHAPE = re.compile(r"(?i)\b(?:dimensions?|shapes?|ranks?|volume)\b")
+_ABOUT_A_SHAPE = re.compile(r"(?i)(?<= )(?:dimensions?|shapes?|ranks?|volume)\b")
 
 # These only say that an earlier step failed. The stage is the one that they prove, if any.
 _FOLLOW_ONS: tuple[tuple[Stage, tuple[str, ...]], ...] = (

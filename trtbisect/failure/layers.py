@@ -13,6 +13,7 @@ _MOST_SUSPECTS = 40
 _NO_IMPLEMENTATION = re.compile(r"[Cc]ould not find any implementation for node ?(.+)")
 _NAME = r"(?:\(Unnamed Layer\* \d{1,9}\) \[[\w ]{1,40}\]|[^\s:`(][^\s:`]{0,300}(?:::?[^\s:`]{1,300})?)"
 _NOT_A_NAME = r"[A-Z_]{1,40}:|\S{0,300}\.(?:cpp|h|cc|py|onnx|so[.\d]{0,12}):"
+_LEADING_NAME = re.compile(rf"(?!{_NOT_A_NAME})(?=\(Unnamed|[^\s:\[]{{0,150}}[/_])({_NAME})(?<!_output): [a-z]")
 _LAYER_PATTERNS = tuple(
     (hint, re.compile(pattern, re.MULTILINE))
     for hint, pattern in (
@@ -27,7 +28,6 @@ _LAYER_PATTERNS = tuple(
         ("no runners", r"failed\. (.{1,300}?) has no runners"),
         ("quantized", r"\bNode (\S{1,300}) cannot be quantized"),
         (": ", rf"(?:Error \(|shape constraints: )(?=\(Unnamed|[^\s:]{{0,150}}[/_])({_NAME})(?<!_output): "),
-        (": ", rf"\A(?!{_NOT_A_NAME})(?=\(Unnamed|[^\s:\[]{{0,150}}[/_])({_NAME})(?<!_output): [a-z]"),
     )
 )
 _NAMED = re.compile(
@@ -101,6 +101,12 @@ def named_layer(text: str) -> str | None:
         if hint in text and (found := pattern.search(text)):
             return found[1].strip()
     return None
+
+
+def leading_name(text: str) -> str | None:
+    """The layer in TensorRT's "layer: complaint". Any other program may open with its own name."""
+    found = _LEADING_NAME.match(text)
+    return found[1] if found else None
 
 
 def mentioned_names(text: str) -> list[str]:

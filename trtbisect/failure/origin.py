@@ -23,7 +23,7 @@ class Program:
 _EXPORT = "To reduce it, export the module to ONNX, and see that it still fails there or under --check."
 PROGRAMS = {
     "Torch-TensorRT": Program(
-        ("torch_tensorrt", "Torch-TensorRT", "aten_ops"),
+        ("torch_tensorrt", "Torch-TensorRT", "TRTorch", "aten_ops"),
         "Compile again with Torch-TensorRT's debug logging, and keep both streams",
         "Torch-TensorRT's converter is missing, or made a layer that TensorRT refuses, and there is no ONNX model to "
         f"mend. Leave that operator to PyTorch with torch_executed_ops, or try a newer release. {_EXPORT}",
@@ -52,6 +52,7 @@ PROGRAMS = {
         ("model_lifecycle.cc", "tritonserver"),
         "Start Triton with --log-verbose=1, and keep its output from the first line",
     ),
+    "Polygraphy": Program(("polygraphy",), "Run Polygraphy again with -vv, and keep both streams"),
     "Ultralytics": Program(("ultralytics", "export failure"), "Export again with verbose=True, and keep both streams"),
 }
 _SIGNS = {sign: name for name, program in PROGRAMS.items() for sign in program.signs}

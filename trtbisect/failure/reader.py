@@ -145,8 +145,6 @@ def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Sta
         return cast(Stage, run.stage)
     if node:
         return "parse"
-    if root and (familiar := recognize(root.text)) and familiar.stage:
-        return familiar.stage
     proved = (follow_on_stage(message.lines[0]) for message in _follow_ons(run))
     followed = next((stage for stage in proved if stage != "unknown"), None)
     if own == "setup" or (root and _is_from_builder(root)) or (chain.closing and _is_from_builder(chain.closing)):
@@ -178,7 +176,7 @@ def _kind(run: Transcript, root: Message | None, signal: str | None, stage: Stag
     if kind in ("unknown", "assertion") and root.is_skip:
         return "compiler" if layers.is_foreign(layer or "") else "no-kernel"
     if kind == "unknown" and (root.from_tensorrt or "Error Code" in root.text):
-        return kind_by_subject(root.text)
+        return kind_by_subject(layers.SOURCE_TAIL.sub("", root.text))
     return kind
 
 
@@ -221,6 +219,8 @@ def _layer(run: Transcript, chain: Chain, node: layers.ParsedNode | None, stage:
             return layer
     if node:
         return node.name
+    if chain.root and chain.root.from_tensorrt and (layer := layers.leading_name(chain.root.text)):
+        return layer
     ended = chain.closing or chain.root
     return (ended.timed if ended else run.timed) if stage == "build" else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 _WORD = re.compile(r"\w{1,80}")
-_NAME_FOLLOWS = re.compile(r"attribute|import name|member named|type named|has no member|option:")
+_NAME_FOLLOWS = re.compile(r"attribute|import name|member named|type named|has no member(?! named)|option:")
 
 # Python's, C++'s and trtexec's spellings of a name differ only by what `_plain` drops.
 _REPLACEMENTS = (

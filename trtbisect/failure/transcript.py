@@ -175,7 +175,7 @@ def _continues(message: Message, text: str) -> bool:
 
 
 def _is_telling(text: str) -> bool:
-    if is_alarm(text) or is_python_error(text) or text.startswith("Could not open file"):
+    if is_alarm(text) or is_python_error(text) or text.startswith(("Could not open file", "[libprotobuf ERROR")):
         return True
     # Indented lines are help texts, settings and source code from tracebacks.
     if text[0].isspace() or "Warning: " in text:
@@ -260,8 +260,8 @@ def _note_progress(run: Transcript, text: str) -> None:
     elif ("budget" in text or "workspace" in text) and (found := _NEEDED.search(text)):
         run.needed_bytes = int(found[1])
     elif "lugin" in text and (found := _PLUGIN_SOUGHT.search(text)):
-        if not any(message.severity == "error" for message in run.messages[-_MOST_LINES:]):
-            run.plugin_sought = found[1]
+        is_after_error = any(message.severity == "error" for message in run.messages[-_MOST_LINES:])
+        run.plugin_sought = run.plugin_sought if is_after_error else found[1]
 
 
 def _note_ending(run: Transcript, text: str, line: str) -> bool:

@@ -30,7 +30,7 @@ def attribute(
     if cured_by_limits or presumed == "flags" or (failure.kind == "workspace" and is_limited):
         return Attribution("flags", "Build with the flags of the workaround." if cured_by_limits else advice)
     was_left_at_1 = graph.shapes and any(shape.assumed for shape in whole.graph.shapes.values())
-    if failure.kind == "shape" and was_left_at_1:
+    if failure.kind == "shape" and was_left_at_1 and presumed != "unsupported":
         give = "Give the real sizes with --minShapes, --optShapes and --maxShapes."
         return Attribution("flags", f"The model was built with its dynamic dimensions at the default of 1. {give}")
     if failure.kind == "shape" and graph.faulty_points:

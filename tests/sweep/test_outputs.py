@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
@@ -66,6 +67,13 @@ def test_names_stay_text(tmp_path, visit, capsys):
     opened = visit(zoo.out / "index.html")
     assert opened.page.inner_text("#matrix tbody th") == f"zoo/{shown}.onnx"
     assert (opened.page.locator("img").count(), opened.errors, opened.requests) == (0, [], [])
+
+
+def test_junit_has_only_the_attributes_of_jenkinss_schema(upgrade):
+    root = ElementTree.parse(upgrade[1].folder / "junit.xml").getroot()
+    totals = {"name", "tests", "failures", "errors", "time"}
+    assert set(root.attrib) == totals
+    assert [set(suite.attrib) for suite in root] == [{*totals, "skipped", "timestamp"}] * 2
 
 
 def test_a_terminal_that_has_only_ascii(zoo):

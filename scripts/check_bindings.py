@@ -28,9 +28,11 @@ BINDINGS = (
     "tensorrt-bindings==8.6.1",
     "tensorrt-cu12-bindings==10.3.0",
     "tensorrt-cu12-bindings==10.13.0.35",
+    "tensorrt-cu13-bindings==10.16.*",
+    "tensorrt-cu13-bindings==11.1.*",
     "tensorrt-cu13-bindings==11.4.0.106",
 )
-FLAGS = """
+COMMANDS = """
     --fp16; --bf16; --int8; --best; --noTF32; --stronglyTyped; --refit; --sparsity=enable; --workspace=16
     --memPoolSize=dlaSRAM:1,dlaLocalDRAM:8,dlaGlobalDRAM:8; --memPoolSize=tacticSharedMem:1
     --tacticSources=-CUDNN,-CUBLAS,-CUBLAS_LT,-EDGE_MASK_CONVOLUTIONS,+JIT_CONVOLUTIONS; --builderOptimizationLevel=0
@@ -39,6 +41,13 @@ FLAGS = """
     --precisionConstraints=obey --layerPrecisions=*:fp16; --precisionConstraints=prefer --layerPrecisions=x:fp32
     --inputIOFormats=fp16:chw+hwc8 --outputIOFormats=fp32:chw; --plugins={library}; --dynamicPlugins={library}
     --preview=-fasterDynamicShapes0805,-profileSharing0806,-aliasedPluginIO1003,-runtimeActivationResize
+    --precisionConstraints=obey --layerOutputTypes=x:fp32; --useDLACore=0 --layerDeviceTypes=x:GPU --buildDLAStandalone
+    --useDLACore=0 --reportCapabilityDLA; --useDLACore=0 --uint8AsymmetricQuantizationDLA; --vc --excludeLeanRuntime
+    --setPluginsToSerialize={library}; --decomposableAttentions=*; --markDebug=x; --setBuildRoute=x
+    --runtimePlatform=WindowsAMD64; --runtimePlatform=SameAsBuild
+    --profile=0 --optShapes=x:1 --profile=1 --optShapes=x:2
+    --profilingVerbosity=detailed; --profilingVerbosity=none; --profilingVerbosity=layer_names_only
+    --tilingOptimizationLevel=0; --tilingOptimizationLevel=2; --tilingOptimizationLevel=3
 """
 SIGNATURE = re.compile(r"\((?:self|arg0): [\w.]+(.*)\) -> (.+)")
 
@@ -74,6 +83,8 @@ class Bindings:
     def value(self, annotation: str) -> Any:
         name = re.split("[.:]", annotation.strip())[-1]
         plain = {"int": 1, "bool": True, "str": "x", "None": None, "Dims": self.real.Dims([-1]), "capsule": object()}
+        if name.lower().startswith("list["):
+            return ["x"]
         if name in plain or not hasattr(self.real, name):
             return plain.get(name, object())
         kind = getattr(self.real, name)
@@ -111,18 +122,26 @@ def exercise(module: str) -> None:
     from trtbisect.builders.abilities import honour
     from trtbisect.builders.worker import build, facts, serve
     from trtbisect.errors import InputError
+    from trtbisect.settings import FLAGS
     from trtbisect.settings.parse import parse_flags
+    from trtbisect.settings.releases import release_of
 
     trt = Bindings(importlib.import_module(module))
     session = build.Session(trt)
     described: dict[str, Any] = {**facts.describe(session), "passed_over": [], "library_version": None}
     toolchain, abilities = python.toolchain_of(described, "python", ()), python.abilities_of(described)
     refused = []
+    # A flag that is refused although that release's trtexec has it would be a wrong name of ours.
+    has = [flag for flag in FLAGS.values() if flag.exists_in(release_of(toolchain.version))]
+    if missing := [flag.sets or flag.needs for flag in has if flag.name in abilities.lacks]:
+        raise AttributeError(f"{toolchain.name} has no {missing}")
+    plain = [flag for flag in has if (flag.value.hint or "N")[0] in "N0" and not flag.names]
+    simple = [flag.name + "=1" * bool(flag.value.hint) for flag in plain]
     library = next(path for path in build.mapped_files() if "/libm" in path)
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
         session.set_verbose(False)
         serve.warm_up(session)
-        for flags in re.split("[;\n]", FLAGS.strip()):
+        for flags in (*simple, *re.split("[;\n]", COMMANDS.strip())):
             try:
                 wanted = parse_flags(flags.format(file=__file__, library=library).split()).settings
                 settings, _ = honour(wanted, toolchain, abilities)

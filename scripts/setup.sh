@@ -29,13 +29,15 @@ test_environments() {
     done
 }
 
-# The tests open pages in a browser, compile a plugin and make TLS certificates.
+# The tests open pages in a browser, compile a plugin, make TLS certificates and log in to an sshd of their own.
 test_programs() {
     local missing=() as_root=()
     command -v chromium chromium-browser google-chrome >/dev/null || missing+=(chromium)
     for program in g++ openssl; do
         command -v $program >/dev/null || missing+=("$program")
     done
+    command -v ssh >/dev/null || missing+=(openssh-client)
+    [ -x /usr/sbin/sshd ] || missing+=(openssh-server)
     [ ${#missing[@]} -eq 0 ] && return
     if ! command -v apt-get >/dev/null; then
         echo "The tests need these programs; install them first: ${missing[*]}" >&2

@@ -97,7 +97,6 @@ def test_a_switch_ignores_its_value_as_in_trtexec_and_says_so():
         ("--min-shapes=x:1", "Did you mean --minShapes"),
         ("--timout=3", "Did you mean --timeout"),
         ("--zzzzzz", "See trtbisect --help"),
-        ("--versionCompatible", "--versionCompatible affects the build"),
         ("--loadEngine=m.plan", "--loadEngine names something other"),
         ("--workspace", "--workspace needs a value"),
         ("--onnx=", "--onnx needs a value"),

@@ -19,7 +19,7 @@ from trtbisect.errors import InputError
 from trtbisect.files import writing_to
 from trtbisect.options import Options
 from trtbisect.report.folder import claimed
-from trtbisect.settings.parse import ParsedFlags, parse_flags
+from trtbisect.settings.parse import ParsedFlags, Recipient, describes_the_model, parse_flags
 from trtbisect.trials.head_start import start_early
 from trtbisect.trials.meter import Meter, Progress
 
@@ -51,6 +51,7 @@ def reduce(
     python: StrPath | None = None,
     trtexec: StrPath | None = None,
     check: str | None = None,
+    ssh: str | None = None,
     fail_regex: Sequence[str] = (),
     fail_codes: Sequence[int] | int = (),
     timeout: float | None = None,
@@ -73,13 +74,14 @@ def reduce(
     `model` may be None when `flags` or the log name it with --onnx. `progress` is called from any thread.
     Raises InputError for bad input; every other end is a Result.
     """
-    logged_failure, parsed = None, _parsed(flags)
+    recipient = Recipient.of(trtexec, check, ssh)
+    logged_failure, parsed = None, _parsed(flags, recipient)
     if from_log is not None:
         from trtbisect.explain import read_log
 
         reading = read_log(Path(from_log))
         logged_failure = reading.failure
-        parsed = parse_flags(flags, logged=reading.command or ())
+        parsed = _with_logged(flags, reading.command, recipient, takes_flags=not check or "{flags}" in check)
     path = model_path(model, parsed)
     options = Options(
         path,
@@ -88,6 +90,7 @@ def reduce(
         python=_path(python),
         trtexec=_path(trtexec),
         check=check,
+        ssh=ssh,
         fail_regex=_several(fail_regex),
         fail_codes=_several(fail_codes),
         timeout=timeout,
@@ -119,6 +122,7 @@ def fix(
     python: StrPath | None = None,
     trtexec: StrPath | None = None,
     check: str | None = None,
+    ssh: str | None = None,
     fail_regex: Sequence[str] = (),
     fail_codes: Sequence[int] | int = (),
     timeout: float | None = None,
@@ -136,7 +140,7 @@ def fix(
         import numpy as np
 
         freeze = [f"{name}={','.join(map(str, np.ravel(values).tolist()))}" for name, values in freeze.items()]
-    path = model_path(model, parsed := _parsed(flags))
+    path = model_path(model, parsed := _parsed(flags, Recipient.of(trtexec, check, ssh)))
     options = Options(
         path,
         parsed,
@@ -144,6 +148,7 @@ def fix(
         python=_path(python),
         trtexec=_path(trtexec),
         check=check,
+        ssh=ssh,
         fail_regex=_several(fail_regex),
         fail_codes=_several(fail_codes),
         timeout=timeout,
@@ -178,13 +183,28 @@ def run_job(options: Options, builder: Builder | None = None, meter: Meter | Non
 
 
 def _builder_for(options: Options) -> Builder:
-    return open_builder(options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes)
+    return open_builder(
+        options.python, options.trtexec, options.check, options.fail_regex, options.fail_codes, options.ssh
+    )
 
 
-def _parsed(flags: Sequence[str]) -> ParsedFlags:
+def _parsed(flags: Sequence[str], recipient: Recipient) -> ParsedFlags:
     if isinstance(flags, str):
         raise InputError("flags must be a list of arguments, such as ['--fp16'], not one string")
-    return parse_flags(flags)
+    return parse_flags(flags, recipient=recipient)
+
+
+def _with_logged(
+    flags: Sequence[str], logged: list[str] | None, recipient: Recipient, takes_flags: bool
+) -> ParsedFlags:
+    # Shapes also tell the search how large a cut's new inputs are.
+    taken = [word for word in logged or () if takes_flags or describes_the_model(word)]
+    parsed = parse_flags(flags, logged=taken, recipient=recipient)
+    if not logged:
+        parsed.notes.append("The log shows no trtexec command, so only your own flags are used.")
+    elif left := [word for word in logged if word not in taken]:
+        parsed.notes.append(f"--check has no {{flags}}, so it must itself apply the log's {' '.join(left)}")
+    return parsed
 
 
 def _several(given: Any) -> tuple[Any, ...]:

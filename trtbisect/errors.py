@@ -11,3 +11,7 @@ class RefusedFlag(InputError):
 
 class EnvironmentFault(Exception):
     """The machine or its TensorRT cannot build. The message names the cause and the fix."""
+
+
+class Unreachable(EnvironmentFault):
+    """The host that builds does not answer, which casts no doubt on what it said before."""

@@ -13,6 +13,7 @@ from trtbisect.failure.kinds import kind_of
 from trtbisect.failure.model import AtFault, Failure
 from trtbisect.failure.reader import find_failure
 from trtbisect.failure.transcript import transcribe
+from trtbisect.settings.pasted import echoed_arguments
 from trtbisect.text import stream_log
 
 NO_FAILURE = "The log holds no failure."
@@ -57,7 +58,7 @@ class Explanation:
 def read_log(path: Path) -> LogReading:
     """The path "-" is standard input."""
     run = transcribe(condense(stream_log(path)))
-    return LogReading(find_failure(run), _arguments(run.command) if run.command else None)
+    return LogReading(find_failure(run), echoed_arguments(run.command) if run.command else None)
 
 
 def explain_log(log: Path, model: Path | None = None) -> Explanation:
@@ -92,14 +93,3 @@ def _model_nodes(model: Path) -> list[NodeNames]:
     from trtbisect.graph.loader import read_model
 
     return list(node_names(read_model(model).graph))
-
-
-def _arguments(command: str) -> list[str]:
-    """trtexec echoes its arguments unquoted. Each starts with a dash, so any other word continues a path or name."""
-    arguments: list[list[str]] = []
-    for word in command.rstrip().split(" "):
-        if word.startswith("--") or word in ("-h", "-v"):
-            arguments.append([word])
-        elif arguments:
-            arguments[-1].append(word)
-    return [" ".join(words).rstrip() for words in arguments]

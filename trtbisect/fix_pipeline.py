@@ -52,7 +52,7 @@ class FixPipeline:
             except EnvironmentFault as fault:
                 self._findings.status, self._findings.environment_fault = "environment", str(fault)
                 if self._repair:
-                    self._repair.staging.isolation.trials.forget_failures()
+                    self._repair.staging.isolation.trials.forget_failures(fault)
             except NoVerdict as doubt:
                 self._stop(str(doubt))
             except OutOfTime:

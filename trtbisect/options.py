@@ -41,6 +41,7 @@ class Options:
     freeze: tuple[str, ...] = ()
     approximate: bool = False
     split: bool = False
+    ssh: str | None = None
 
     def __post_init__(self) -> None:
         for flag in ("timeout", "budget", "jobs", "repeat"):
@@ -73,5 +74,7 @@ class Options:
             raise InputError("--check runs only your command; run and compare in it, and remove --run and --accuracy")
         if self.trtexec and (self.accuracy or self.load_inputs):
             raise InputError("--accuracy and --load-inputs need TensorRT's Python bindings; use --python")
+        if self.accuracy and (self.flags.settings.strip_weights or self.flags.settings.strip_all_weights):
+            raise InputError("an engine without its weights has no results to compare; remove --stripWeights")
         if self.anonymize and self.accuracy:
             raise InputError("the repro of a mismatch holds real weights and values; remove --anonymize")

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from trtbisect.builders.base import Builder
 from trtbisect.builders.process import last_line
@@ -76,8 +77,8 @@ class Pipeline:
                 self._note("The builder no longer does what an earlier run saw, so this one started afresh.")
                 self._results.withdraw()
                 repro = self._reduce(opened, original)
-        except EnvironmentFault:
-            trials.forget_failures()
+        except EnvironmentFault as fault:
+            trials.forget_failures(fault)
             raise
         if repro:
             self._conclude(opened, original, repro)
@@ -189,11 +190,15 @@ class Pipeline:
         if options.workarounds:
             with self._keeping_the_repro("the search for workarounds"):
                 diagnose(findings, isolation, self._folder, opened.source, opened.given)
+        fails_any_model = False
+        with self._keeping_the_repro("the check of the flags"):
+            fails_any_model = isolation.machine.fails_any_model(repro)
         with self._keeping_the_repro("the choice of advice"):
             is_cured = findings.diagnosis is not None and findings.diagnosis.cured_by_limits
+            advise = partial(attribute, whole=original, toolchain=isolation.trials.toolchain)
             findings.attributions = [
-                attribute(one.failure, original, one.case, isolation.trials.toolchain, is_cured and one is repro)
-                for one in (repro, *findings.other_faults)
+                advise(repro.failure, repro=repro.case, cured_by_limits=is_cured, fails_any_model=fails_any_model),
+                *(advise(other.failure, repro=other.case) for other in findings.other_faults),
             ]
         with self._meter.during("report"):
             write_bundle(findings, self._folder, isolation.trials, anonymize=options.anonymize)
@@ -224,7 +229,7 @@ class Pipeline:
     def _examine_machine(self) -> None:
         from trtbisect.doctor.checkup import machine_findings
 
-        if not self._options.check:  # Its command may build anywhere.
+        if not (self._options.check or self._options.ssh):  # Those build elsewhere.
             self._findings.machine = machine_findings(self._findings.toolchain)
 
     def _stop(self, reason: str) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from trtbisect.builders.base import Builder
 from trtbisect.builders.choose import open_builder
-from trtbisect.builders.process import find_program
+from trtbisect.builders.host import LOCAL
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.failure.identity import cause_key
 from trtbisect.files import file_digest, write_json, writing_to
@@ -80,12 +80,14 @@ def compare_versions(
     timeout: float | None = None,
     output: Path | None = None,
     on_release: Callable[[ReleaseResult], None] | None = None,
+    ssh: str | None = None,
 ) -> Comparison:
     """Builds on one release at a time, so that none takes another's memory or counts against its time limit."""
     if timeout is not None and not 0 < timeout < 1e9:
         raise InputError(f"--timeout must be a positive number, not {timeout}")
-    openers = {find_program("--python", path, "bin/python"): partial(open_builder, python=path) for path in pythons}
-    openers |= {find_program("--trtexec", path, "trtexec"): partial(open_builder, trtexec=path) for path in trtexecs}
+    find_python, find_trtexec = (str, str) if ssh else (LOCAL.find_python, LOCAL.find_trtexec)
+    openers = {find_python(path): partial(open_builder, python=path, ssh=ssh) for path in pythons}
+    openers |= {find_trtexec(path): partial(open_builder, trtexec=path, ssh=ssh) for path in trtexecs}
     if not openers:
         raise InputError("no release was given; add --python PATH or --trtexec PATH for each")
     releases = [ReleaseResult(command) for command in openers]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from unittest import mock
 
 import onnx
 
@@ -23,6 +25,7 @@ from scripts.bench.logs import FILLERS, explain_large_log
 from scripts.bench.scale import driver_cost, write_heavy_model
 from scripts.bench.setup import Setup
 from scripts.bench.table import head, row
+from scripts.loopback_sshd import DESTINATION, LoopbackSshd
 
 _RTX = [name for name, case in CASES.items() if case.release != CLASSIC]
 # One of each sort: a compiler check, a limit, a setting, a parser error, and nodes that fail only together.
@@ -103,6 +106,28 @@ def gpu(setup: Setup) -> bool:
     )
 
 
+def ssh(setup: Setup) -> bool:
+    """The same reductions here and through an sshd on loopback."""
+    head("Case", "Nodes", "Builds", "Seconds", "With --ssh: nodes", "Builds", "Seconds", "Ratio")
+    is_close = True
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        server = LoopbackSshd(Path(folder))
+        os.environ["PATH"] = f"{server.bin}:{os.environ['PATH']}"
+        try:
+            for name in setup.chosen((*_SAMPLE, "reshape_into_loop")):
+                model = KERNELS[name]() if CASES[name].alone else haystack([name], 50, setup.seed)
+                scores = []
+                for where in ([], [f"--ssh={DESTINATION}"]):
+                    with _contest(setup, CASES[name], model) as contest:
+                        scores.append(contest.trtbisect("--no-workarounds", *where))
+                here, there = scores
+                is_close &= there.nodes == here.nodes and there.seconds <= 2 * here.seconds
+                row(f"`{name}`", here, there, f"{there.seconds / here.seconds:.1f}")
+        finally:
+            server.stop()
+    return is_close
+
+
 def scale(setup: Setup) -> bool:
     """The driver's own cost."""
     head("Model", "Nodes left", "Seconds", "Driver CPU seconds", "Driver peak MiB")
@@ -141,7 +166,7 @@ def conformance(setup: Setup) -> bool:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (corpus, seeds, reordered, resnet, minilm, published, scale, logs, conformance, gpu)
+    for suite in (corpus, seeds, reordered, resnet, minilm, published, ssh, scale, logs, conformance, gpu)
 } | FIX_SUITES
 
 

@@ -11,6 +11,7 @@ from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Gpu, Toolchain
 from trtbisect.builders.python import worker_settings
 from trtbisect.builders.worker import configure
+from trtbisect.builders.worker.network import add_profiles, set_int8_ranges, set_io_formats, set_layer_precisions
 
 ENUMS = {
     "BuilderFlag": "FP16 INT8 TF32 GPU_FALLBACK DIRECT_IO OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS",
@@ -74,7 +75,7 @@ def test_a_tactic_source_changes_only_its_own_bit():
 @pytest.mark.parametrize(("last", "limits"), [("POOLING", [2, 4, 2]), ("CONVOLUTION", [2, 4, 4]), ("QUANTIZE", [])])
 def test_int8_placeholder_ranges_unless_there_is_qdq(last, limits):
     network, _, tensors = chain("CONVOLUTION", last)
-    configure.set_int8_ranges(trt, network, Mock(), data("--int8"))
+    set_int8_ranges(trt, network, Mock(), data("--int8"))
     calls = [call.args for tensor in tensors for call in tensor.set_dynamic_range.call_args_list]
     assert calls == [(-limit, limit) for limit in limits]
 
@@ -83,7 +84,7 @@ def test_a_calibration_cache_replaces_the_placeholders(tmp_path):
     cache = tmp_path / "cache"
     cache.write_text("TRT-8503-EntropyCalibration2\nt0: 3f000000\n")
     (network, _, tensors), config = chain("CONVOLUTION", dtype="INT8"), Mock()
-    calibrator = configure.set_int8_ranges(trt, network, config, data(f"--int8 --calib={cache}"))
+    calibrator = set_int8_ranges(trt, network, config, data(f"--int8 --calib={cache}"))
     assert config.int8_calibrator is calibrator
     assert (calibrator.read_calibration_cache(), calibrator.get_batch(["t0"])) == (cache.read_bytes(), None)
     tensors[0].set_dynamic_range.assert_called_once_with(-63.5, 63.5)
@@ -92,7 +93,7 @@ def test_a_calibration_cache_replaces_the_placeholders(tmp_path):
 
 def test_io_types_and_formats():
     network, _, (first, last) = chain("CONVOLUTION", dtype="INT8")
-    configure.set_io_formats(trt, network, data("--outputIOFormats=fp16:chw+hwc8"))
+    set_io_formats(trt, network, data("--outputIOFormats=fp16:chw+hwc8"))
     assert (first.dtype.name, first.allowed_formats) == ("FLOAT", 0b001)
     assert (last.dtype.name, last.allowed_formats) == ("HALF", 0b101)
 
@@ -101,7 +102,7 @@ def test_io_types_and_formats():
 def test_a_layers_own_precision_beats_the_wildcard_which_spares_integers(dtype, wildcard):
     network, layers, _ = chain("CONVOLUTION", "POOLING", dtype=dtype)
     flags = "--precisionConstraints=obey --layerPrecisions=*:fp16,layer1:fp32"
-    configure.set_layer_precisions(trt, network, data(flags))
+    set_layer_precisions(trt, network, data(flags))
     assert [layer.precision for layer in layers] == [wildcard, trt.DataType.FLOAT]
 
 
@@ -115,7 +116,7 @@ def test_best_is_spelled_out_for_the_gpu(capability, flags):
 def test_an_output_whose_size_depends_on_the_data_gets_an_empty_profile(size, profiles):
     (network, _, (first, last)), config = chain("POOLING"), Mock(**{"add_optimization_profile.return_value": 0})
     first.shape, last.shape = (4,), (1, size)
-    configure.add_profile(builder := Mock(), network, config, {})
+    add_profiles(builder := Mock(), network, config, {})
     assert config.add_optimization_profile.call_count == profiles
     builder.create_optimization_profile().set_shape.assert_not_called()
 
@@ -123,5 +124,5 @@ def test_an_output_whose_size_depends_on_the_data_gets_an_empty_profile(size, pr
 def test_an_int8_input_stays_int8_after_10_0(monkeypatch):
     monkeypatch.setattr(trt, "__version__", "10.3.0")
     network, _, (first, _) = chain("CONVOLUTION", dtype="INT8")
-    configure.set_io_formats(trt, network, {})
+    set_io_formats(trt, network, {})
     assert first.dtype.name == "INT8"

@@ -8,8 +8,13 @@ from typing import Any
 from trtbisect.builders.base import Toolchain
 from trtbisect.errors import InputError
 from trtbisect.settings import FLAGS, Settings
-from trtbisect.settings.releases import PREVIEW_NAMES
+from trtbisect.settings.other_options import note_on
+from trtbisect.settings.releases import PREVIEW_NAMES, release_of
 from trtbisect.settings.values import suggestion
+
+_LAYER_TYPES = ("layer_precisions", "layer_output_types")
+_IN_THE_MODEL = ("fp16", "bf16", "precision_constraints", *_LAYER_TYPES)
+"""In a strongly typed network, lowering writes these into the model."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,8 @@ class Abilities:
     compatibility_levels: tuple[str, ...]
     dla_cores: int | None
     """None where only a build would tell."""
-    forced_sparsity: bool = False
+    is_program: bool = False
+    """It is trtexec itself, which does more than the builder's API."""
 
 
 def honour(settings: Settings, toolchain: Toolchain, abilities: Abilities) -> tuple[Settings, list[str]]:
@@ -31,6 +37,7 @@ def honour(settings: Settings, toolchain: Toolchain, abilities: Abilities) -> tu
     review.target()
     review.search()
     review.each_flag()
+    review.other_options()
     return review.settings, review.notes
 
 
@@ -57,19 +64,17 @@ class _Review:
     def _strong_precision(self) -> None:
         if self.settings.best:
             self._change("--best means --fp16 in a strongly typed network.", best=False, fp16=not self.settings.bf16)
-        if self.settings.int8:
-            self._change(
-                "--int8 has no effect on a strongly typed network: int8 comes from the model's Q/DQ nodes.", int8=False
+        for name in ("int8", "fp8", "int4"):
+            if getattr(self.settings, name):
+                note = f"--{name} has no effect on a strongly typed network: {name} comes from the model's Q/DQ nodes."
+                self._change(note, **{name: False})
+        refused = ["calibration", *(() if self._layers_fit_the_rewrite() else _LAYER_TYPES)]
+        for name in filter(vars(self.settings).get, refused):
+            raise self._refuse(
+                f"{FLAGS[name].name} in a strongly typed network",
+                "Remove it, and put the types or Q/DQ nodes in the model.",
             )
-        for flag, value in (
-            ("--calib", self.settings.calibration),
-            ("--layerPrecisions", self.settings.layer_precisions),
-        ):
-            if value:
-                raise self._refuse(
-                    f"{flag} in a strongly typed network", "Remove it, and put the types or Q/DQ nodes in the model."
-                )
-        if self.settings.precision_constraints:
+        if self.settings.precision_constraints and not any(map(vars(self.settings).get, _LAYER_TYPES)):
             self._change(
                 "--precisionConstraints has no effect on a strongly typed network.", precision_constraints=None
             )
@@ -80,6 +85,13 @@ class _Review:
                     f"The types in --{side}IOFormats have no effect on a strongly typed network: the model sets them.",
                     **{f"{side}_formats": tuple(spec.rpartition(":")[2] for spec in specs)},
                 )
+
+    def _layers_fit_the_rewrite(self) -> bool:
+        """The rewrite to half precision can leave nodes in fp32."""
+        settings = self.settings
+        entries = (*settings.layer_precisions, *settings.layer_output_types)
+        types = {dtype for _, types in entries for dtype in types.split("+")}
+        return (settings.fp16 or settings.bf16) and types <= {"fp32", "fp16" if settings.fp16 else "bf16"}
 
     def _weak_precision(self) -> None:
         # Spelled out, so that the precision at fault can be told from the others; but only the GPU decides on bf16.
@@ -101,6 +113,8 @@ class _Review:
                     f"Choose from {known}." if known else "Remove it: this release builds for the GPU that it runs on."
                 )
                 raise self._refuse(f"--computeCapabilities={capability}", fix)
+        if cores == 0 and any(device == "DLA" for _, device in settings.layer_devices):
+            raise self._refuse("--layerDeviceTypes", "It finds no DLA cores: build on the board.")
         level = settings.hardware_compatibility
         if level == "none":
             self.settings = replace(self.settings, hardware_compatibility=None)
@@ -111,7 +125,7 @@ class _Review:
 
     def search(self) -> None:
         settings, toolchain = self.settings, self._toolchain
-        if settings.sparsity == "force" and not self._can.forced_sparsity:
+        if settings.sparsity == "force" and not self._can.is_program:
             raise InputError("--sparsity=force makes trtexec rewrite the weights. Use --sparsity=enable, or --trtexec.")
         for pool, _ in settings.pools:
             if pool not in toolchain.pools:
@@ -128,13 +142,21 @@ class _Review:
 
     def each_flag(self) -> None:
         on = {flag.name for _, flag, value in self.settings.given() if value != "none"}
-        in_model = (FLAGS["fp16"], FLAGS["bf16"]) if self._toolchain.types_strongly(self.settings) else ()
+        in_model = _IN_THE_MODEL if self._toolchain.types_strongly(self.settings) else ()
+        release = release_of(self._toolchain.version)
         for name, flag, _ in self.settings.given():
+            is_lacking = flag.name in self._can.lacks or release >= flag.until
             if flag.requires and flag.requires not in on:
                 self._change(f"{flag.name} has no effect without {flag.requires}.", **{name: flag.value.default})
-            elif flag.name in self._can.lacks and flag not in in_model:
+            elif flag.optional and (is_lacking or not flag.exists_in(release)):
+                self._change(f"{flag.name} has no effect on {self._toolchain.name}.", **{name: flag.value.default})
+            elif is_lacking and name not in in_model:
                 other = "TensorRT {}.{} or later".format(*flag.since) if flag.since else "--python"
-                raise self._refuse(flag.name, f"Remove it, or use {other}.")
+                raise self._refuse(flag.name, "Remove it" + (f", or use {other}." if release < flag.until else "."))
+
+    def other_options(self) -> None:
+        for word in () if self._can.is_program else self.settings.passed_on:
+            raise InputError(f"{note_on(word)} Remove it, or build with --trtexec.")
 
     def _available(
         self, flag: str, choices: tuple[tuple[str, bool], ...], known: list[str]

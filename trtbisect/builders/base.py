@@ -23,6 +23,17 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Board:
+    """The host behind --ssh."""
+
+    destination: str
+    system: str
+    model: str | None
+    """From the device tree, which a PC lacks."""
+    is_container: bool
+
+
+@dataclass(frozen=True)
 class Toolchain:
     """Which TensorRT a builder drives, and on what. None means unknown."""
 
@@ -51,6 +62,7 @@ class Toolchain:
     """Driver or library mismatches, shown in every summary."""
     mismatches: tuple[str, ...] = ()
     """The warnings that break real models, even where tiny ones build."""
+    board: Board | None = None
 
     @property
     def name(self) -> str:

@@ -15,6 +15,7 @@ from trtbisect.builders.base import Builder, Ending, Outcome, Request, Toolchain
 from trtbisect.builders.process import Commands, last_line
 from trtbisect.errors import InputError, RefusedFlag
 from trtbisect.settings import Settings
+from trtbisect.settings.releases import command_flags
 
 _PIECE = re.compile(r"""\{model\}|\{flags\}|\\.|['"]""", re.S)
 # These join their arguments and hand them to another shell.
@@ -49,7 +50,7 @@ class CommandBuilder(Builder):
         unused = replace(settings, shapes=()).flags()
         if unused and "{flags}" not in self._check:
             raise InputError(f"{unused[0]} would not reach the command. Add {{flags}} to --check, or remove the flag.")
-        if problem := self._unsafe(settings.flags()):
+        if problem := self._unsafe(command_flags(settings)):
             raise InputError(problem)
         return settings, []
 
@@ -58,7 +59,7 @@ class CommandBuilder(Builder):
 
         from trtbisect.graph.weights import save_standalone
 
-        flags = request.settings.flags()
+        flags = command_flags(request.settings)
         if problem := self._unsafe(flags):
             return Outcome(Ending.NO_ANSWER, "setup", f"[E] {problem}\n", 0)
         with tempfile.TemporaryDirectory(prefix="trtbisect-", ignore_cleanup_errors=True) as folder:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from trtbisect.builders import capacity
 from trtbisect.builders.base import Gpu
+from trtbisect.builders.host import Host
 from trtbisect.builders.process import CANCEL_CHECK_SECONDS
 from trtbisect.builders.worker_process import START_TIMEOUT, Plugins, Worker, WorkerMessage, start_fault
 from trtbisect.errors import EnvironmentFault
@@ -29,8 +30,8 @@ class _Need:
 class Pool:
     """Starts its first worker at once. That one also says what the toolchain is."""
 
-    def __init__(self, python: str) -> None:
-        self._python = python
+    def __init__(self, host: Host, python: str) -> None:
+        self._host, self._python = host, python
         self._changed = threading.Condition()
         self._workers: list[Worker] = []
         self._waiting: list[_Need] = []
@@ -203,7 +204,7 @@ class Pool:
         return min(self._devices(device), key=Counter(worker.device for worker in self._workers).__getitem__)
 
     def _start(self, device: int, describe: bool = False) -> None:
-        worker = Worker(self._python, device, describe)
+        worker = Worker(self._host, self._python, device, describe)
         self._workers.append(worker)
         self._next_start[device] = time.monotonic() + _START_INTERVAL
         threading.Thread(target=self._bring_up, args=(worker, describe), daemon=True).start()
@@ -221,7 +222,7 @@ class Pool:
             with self._changed:
                 self._gpus = tuple(Gpu(**gpu) for gpu in reply["gpus"])
                 usable_gpus = [self._gpus[index] for index in self._devices(None)] if self._gpus else []
-                self._room = capacity.worker_room(usable_gpus, capacity.available_mib())
+                self._room = capacity.worker_room(usable_gpus, self._host.available_mib())
                 self._changed.notify_all()
                 self._top_up()
             output, reply = worker.ask(None, START_TIMEOUT)

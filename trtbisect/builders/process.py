@@ -9,7 +9,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import Event
 from typing import Literal
@@ -52,7 +52,7 @@ class ChildOutput:
 class Child:
     """A process in a session of its own, with stdout and stderr merged. One thread at a time may listen."""
 
-    def __init__(self, argv: Sequence[str], reply_token: bytes | None = None) -> None:
+    def __init__(self, argv: Sequence[str], reply_token: bytes | None = None, takes_input: bool = False) -> None:
         self._token = reply_token
         self._unread = b""
         self._abandoned = False
@@ -67,7 +67,7 @@ class Child:
                 self._exited, exit_writer = os.pipe()
                 undo.callback(os.close, self._exited)
                 undo.callback(os.close, exit_writer)
-                stdin = subprocess.PIPE if reply_token else quiet
+                stdin = subprocess.PIPE if reply_token or takes_input else quiet
                 self._process = _shell([_LAUNCHER, "sh", *argv], stdin, subprocess.PIPE, self._watcher.stdin.fileno())
                 undo.pop_all()
         except OSError as error:
@@ -204,7 +204,8 @@ class Child:
 class Commands:
     """Runs commands to their end, from any number of threads, until it is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, spawn: Callable[[Sequence[str]], Child] = Child) -> None:
+        self._spawn = spawn
         self._running: set[Child] = set()
         self._closed = False
         self._lock = threading.Lock()
@@ -213,7 +214,7 @@ class Commands:
         with self._lock:
             if self._closed or (cancel and cancel.is_set()):
                 return ChildOutput("cancelled", "", 0)
-            child = Child(argv)
+            child = self._spawn(argv)
             self._running.add(child)
         try:
             return child.listen(timeout, cancel)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 import threading
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trtbisect.builders import capacity
 from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, ParsedTensor, Request, Toolchain
+from trtbisect.builders.host import LOCAL, Host
 from trtbisect.builders.pool import Pool
-from trtbisect.builders.process import ChildOutput, find_program
+from trtbisect.builders.process import ChildOutput
 from trtbisect.builders.worker_process import WorkerMessage
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.settings import FLAGS, Settings
+from trtbisect.settings import FLAGS, Settings, ShapeRange
+from trtbisect.settings.values import BOUNDS, each_profile
 
 _STAGE = "trtbisect: stage "
 _CRASH = re.compile(r"^trtbisect: crashed with (SIG\w+)(?: at (.+))?$", re.M)
@@ -32,9 +33,9 @@ _PARSE_TIMEOUT = 600
 
 
 class PythonBuilder(Builder):
-    def __init__(self, python: Path | None = None) -> None:
-        self._python = sys.executable if python is None else find_program("--python", python, inside="bin/python")
-        self._pool = Pool(self._python)
+    def __init__(self, python: Path | None = None, host: Host = LOCAL) -> None:
+        self._host, self._python = host, host.find_python(python)
+        self._pool = Pool(host, self._python)
         self._library_warnings: dict[str, None] = {}
 
     def toolchain(self) -> Toolchain:
@@ -73,7 +74,7 @@ class PythonBuilder(Builder):
     def default_jobs(self) -> int:
         gpus = self._pool.gpus()
         usable = [gpus[index] for index in self._pool.preferred_devices()] if gpus else []
-        return capacity.job_count(usable, capacity.usable_cores(), capacity.available_mib())
+        return capacity.job_count(usable, self._host.usable_cores(), self._host.available_mib())
 
     def lanes(self, jobs: int) -> int:
         """Builds on one GPU take turns to time their kernels."""
@@ -140,10 +141,18 @@ def abilities_of(facts: WorkerMessage) -> Abilities:
 
 def worker_settings(settings: Settings) -> dict[str, Any]:
     """Those not at their defaults, as plain data; under TensorRT's own name where it takes them as they are."""
-    plain = asdict(settings)
-    for shape in plain["shapes"]:
-        del shape["assumed"]
-    return {flag.sets or name: plain[name] for name, flag, _ in settings.given()}
+    plain = {
+        flag.sets or name: {"member": flag.members[value]} if flag.members else value
+        for name, flag, value in settings.given()
+    }
+    if profiles := each_profile(settings.shapes):
+        plain["shapes"], *others = [list(map(_plain_shape, shapes)) for shapes in profiles]
+        plain |= {"further_profiles": others} if others else {}
+    return plain
+
+
+def _plain_shape(shape: ShapeRange) -> dict[str, Any]:
+    return {key: getattr(shape, key) for key in ("name", *BOUNDS, "run")}
 
 
 def _has_cuda_error(log: str, on_gpu: bool) -> bool:

@@ -11,10 +11,13 @@ from pathlib import Path
 
 from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Toolchain
-from trtbisect.builders.process import Commands, find_program, last_line
+from trtbisect.builders.host import LOCAL, Host
+from trtbisect.builders.process import Commands, last_line
 from trtbisect.builders.worker.facts import dotted_version
 from trtbisect.errors import EnvironmentFault, InputError, RefusedFlag
 from trtbisect.settings import FLAGS, Settings, releases
+from trtbisect.settings.flag import Flag, Release
+from trtbisect.settings.other_options import STOPS_AFTER_BUILDING, is_idle, name_of, note_on
 from trtbisect.settings.releases import release_of, spell_flags
 
 _HELP_TIMEOUT = 120
@@ -39,9 +42,9 @@ _RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 
 
 class TrtexecBuilder(Builder):
-    def __init__(self, trtexec: Path) -> None:
-        self._program = find_program("--trtexec", trtexec, inside="trtexec")
-        self._commands = Commands()
+    def __init__(self, trtexec: Path, host: Host = LOCAL) -> None:
+        self._program = host.find_trtexec(trtexec)
+        self._commands = Commands(host.spawn)
         self._lock = threading.Lock()
         self._toolchain: Toolchain | None = None
         self._flags: set[str] = set()
@@ -60,22 +63,25 @@ class TrtexecBuilder(Builder):
         toolchain = self.toolchain()
         release = release_of(toolchain.version)
         abilities = Abilities(
-            lacks=frozenset(flag.name for flag in FLAGS.values() if flag.name_in(release) not in self._flags),
+            lacks=frozenset(flag.name for flag in FLAGS.values() if not self._has(flag, release)),
             compatibility_levels=releases.compatibility_levels(release),
             dla_cores=0 if toolchain.product == "TensorRT-RTX" else None,
-            forced_sparsity=True,
+            is_program=True,
         )
         settings, notes = honour(settings, toolchain, abilities)
+        left_out = self._idle_and_refused(settings)
+        notes += map(note_on, left_out)
+        settings = settings.passing_on(lambda word: word not in left_out)
         workspace = dict(settings.pools).get("workspace", 0)
         if release < (8, 4) and workspace % 1:
             settings = settings.with_pool("workspace", math.ceil(workspace))
             notes.append(f"trtexec {toolchain.version} takes whole MiB, so the workspace is {math.ceil(workspace)}.")
-        if problem := _name_problem(settings):
-            raise InputError(problem)
+        if problem := releases.what_trtexec_cannot_say(settings, toolchain.version):
+            raise InputError(f"{problem} Use --python.")
         return settings, notes
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
-        if problem := _name_problem(request.settings):
+        if problem := releases.what_trtexec_cannot_say(request.settings, self.toolchain().version):
             return Outcome(Ending.NO_ANSWER, "setup", f"[E] {problem}\n", 0)
         output = self._commands.run(self._command(request), request.timeout, cancel)
         log = output.log
@@ -95,12 +101,26 @@ class TrtexecBuilder(Builder):
     def close(self) -> None:
         self._commands.close()
 
+    def _has(self, flag: Flag, release: Release) -> bool:
+        return flag.exists_in(release) if flag.unlisted else flag.name_in(release) in self._flags
+
+    def _idle_and_refused(self, settings: Settings) -> list[str]:
+        """A command from another release may hold options that this one dropped, and that no build needs."""
+        idle = list(filter(is_idle, settings.passed_on))
+        ours = [word for word in idle if name_of(word) in ("--verbose", *STOPS_AFTER_BUILDING)]
+        if unlisted := [word for word in idle if name_of(word) not in self._flags and word not in ours]:
+            log = self._commands.run([self._program, f"--onnx={os.devnull}", *unlisted], _HELP_TIMEOUT).log
+            return [*ours, *(word for word in unlisted if re.search(rf"Unknown option: {name_of(word)}\b", log))]
+        return ours
+
     def _command(self, request: Request) -> list[str]:
-        flags = spell_flags(request.settings, self.toolchain().version)
+        spelled = spell_flags(request.settings, self.toolchain().version)
+        flags = releases.as_written(request.settings, spelled, self._flags.__contains__)
         if request.goal == "run":
-            flags += [flag for flag in ("--iterations=1", "--duration=0", "--warmUp=0") if flag[:-2] in self._flags]
+            unset = self._flags - set(map(name_of, flags))
+            flags += [flag for flag in ("--iterations=1", "--duration=0", "--warmUp=0") if name_of(flag) in unset]
         else:
-            flags += [flag for flag in ("--skipInference", "--buildOnly") if flag in self._flags][:1]
+            flags += [flag for flag in STOPS_AFTER_BUILDING if flag in self._flags][:1]
         return [self._program, f"--onnx={os.path.abspath(request.model)}", *flags, *["--verbose"] * request.verbose]
 
     def _read_help(self) -> Toolchain:
@@ -138,8 +158,3 @@ class TrtexecBuilder(Builder):
 def stage_reached(log: str) -> str:
     stage = next((stage for stage, markers in _STAGE_MARKERS if any(marker in log for marker in markers)), None)
     return stage or ("setup" if "=== Build Options ===" in log else "unknown")
-
-
-def _name_problem(settings: Settings) -> str | None:
-    name = releases.unwritable_name(settings)
-    return name and f"trtexec's flags cannot hold the name {name!r}. Rename it in the model, or use --python."

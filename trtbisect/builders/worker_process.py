@@ -5,23 +5,22 @@ from __future__ import annotations
 import json
 import os
 import threading
-from pathlib import Path
 from typing import Any, Literal
 
-from trtbisect.builders.process import Child, ChildOutput, last_line
+from trtbisect.builders.host import Host
+from trtbisect.builders.process import ChildOutput, last_line
 
 START_TIMEOUT = 300
-_START_SCRIPT = Path(__file__).with_name("worker") / "start.py"
 
 WorkerMessage = dict[str, Any]
 Plugins = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 class Worker:
-    def __init__(self, python: str, device: int, describe: bool) -> None:
+    def __init__(self, host: Host, python: str, device: int, describe: bool) -> None:
         token = f"trtbisect-reply-{os.urandom(8).hex()}:"
-        argv = [python, str(_START_SCRIPT), token, str(device or "any"), *(["describe"] if describe else [])]
-        self.child = Child(argv, token.encode())
+        argv = [python, host.worker_script(), token, str(device or "any"), *(["describe"] if describe else [])]
+        self.child = host.spawn(argv, token.encode())
         self.device = device
         self.state: Literal["starting", "idle", "busy"] = "starting"
         self.untouched = True

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import gc
-import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import typer
 
+from trtbisect.cli.arguments import normalized
 from trtbisect.cli.doctor import doctor
 from trtbisect.cli.explain import explain
 from trtbisect.cli.fix import fix
@@ -19,7 +19,7 @@ from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
 from trtbisect.cli.sweep import sweep
 from trtbisect.cli.versions import versions
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.settings.parse import join_values
+from trtbisect.text import visible
 from trtbisect.version import VERSION
 
 _TAKES_BUILD_FLAGS: dict[str, Any] = {"context_settings": {"ignore_unknown_options": True}}
@@ -35,6 +35,7 @@ app = typer.Typer(
 )
 app.command("reduce", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(reduce)
 app.command("trtexec", help="The same, from a pasted trtexec command.", **_TAKES_BUILD_FLAGS)(reduce)
+app.command("polygraphy", help="The same, from `polygraphy run` or `convert`.", **_TAKES_BUILD_FLAGS)(reduce)
 app.command("fix", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(fix)
 app.command("explain")(explain)
 app.command("versions", epilog=BUILD_FLAGS_HELP, **_TAKES_BUILD_FLAGS)(versions)
@@ -57,9 +58,9 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line and returns its exit code."""
-    command = typer.main.get_command(app)
+    command: Any = typer.main.get_command(app)
     try:
-        code = command.main(_with_command(join_values(arguments)), "trtbisect", standalone_mode=False)
+        code = command.main(_with_command(arguments, command.commands), "trtbisect", standalone_mode=False)
     except InputError as error:
         return _complain(str(error), 2)
     except EnvironmentFault as fault:
@@ -75,15 +76,21 @@ def run(arguments: Sequence[str]) -> int:
     return code or 0
 
 
-def _with_command(arguments: list[str]) -> list[str]:
+def _with_command(arguments: Sequence[str], commands: Mapping[str, Any]) -> list[str]:
     first = arguments[0] if arguments else "--help"
     if first in ("-h", "--help", "--version"):
         return [first]
-    if first in (command.name for command in app.registered_commands):
-        return arguments
-    if os.path.basename(first) in ("trtexec", "tensorrt_rtx"):
-        return ["trtexec", *arguments[1:]]
-    return ["reduce", *arguments]
+    builders = {
+        name: {flag: not getattr(option, "is_flag", True) for option in command.params for flag in option.opts}
+        for name, command in commands.items()
+        if command.context_settings.get("ignore_unknown_options")
+    }
+    if first in commands.keys() - builders.keys():
+        return list(arguments)
+    words, notes = normalized(arguments, builders)
+    for note in notes:
+        print(f"Note: {visible(note)}", file=sys.stderr)
+    return words
 
 
 def _complain(message: str, code: int) -> int:

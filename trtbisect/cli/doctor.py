@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trtbisect.builders.choose import open_builder
-from trtbisect.cli.reduce import AsJson, Python, own_flags
+from trtbisect.cli.reduce import AsJson, Python, Ssh, own_flags
 from trtbisect.cli.rows import print_rows
 from trtbisect.errors import InputError
-from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.parse import Recipient, parse_flags
 
 if TYPE_CHECKING:
     from trtbisect.doctor.checkup import Checkup
@@ -24,21 +24,24 @@ def doctor(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[BUILD FLAGS]", show_default=False)] = None,
     python: Python = None,
     trtexec: Annotated[Path | None, typer.Option(metavar="PATH", help="Check this trtexec binary.")] = None,
+    ssh: Ssh = None,
     stress: Annotated[bool, typer.Option("--stress", help="Also test the card's memory and arithmetic.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check TensorRT, its libraries, the driver and the GPU. Takes --device, --tacticSources and --preview."""
-    flags = parse_flags(arguments or [], also_known=own_flags(context))
+    flags = parse_flags(arguments or [], own_flags(context), recipient=Recipient.of(trtexec))
     if flags.positionals or flags.model:
         raise InputError("doctor checks the machine and takes no model; to check a model, run trtbisect MODEL.onnx")
     from trtbisect.doctor.stress import require_pycuda
 
+    if stress and ssh:
+        raise InputError("--stress tests this machine's card. Run it on the board itself, or remove it.")
     if stress:
         require_pycuda()
-    builder = open_builder(python, trtexec)
+    builder = open_builder(python, trtexec, ssh=ssh)
     from trtbisect.doctor.checkup import examine
 
-    checkup = examine(builder, flags.settings, with_stress=stress)
+    checkup = examine(builder, flags.settings, with_stress=stress, is_remote=ssh is not None)
     checkup.notes += flags.notes
     if as_json:
         print(json.dumps(checkup.to_json(), indent=2))
@@ -50,6 +53,8 @@ def doctor(
 def _rows(checkup: Checkup) -> Iterator[tuple[str, str]]:
     if tools := checkup.tensorrt:
         yield "Builder", f"{tools.name}, through {' '.join(tools.command)}"
+        if board := tools.board:
+            yield "On", ", ".join(filter(None, [board.destination, board.model, board.system]))
         yield "Libraries", "\n".join(tools.libraries) or "unknown: only --python shows them"
         yield "CUDA", (tools.cuda or "unknown") + (f", with cuDNN {tools.cudnn}" if tools.cudnn else "")
         devices = [

@@ -13,7 +13,7 @@ from trtbisect.cli.progress import showing_progress
 from trtbisect.cli.rows import Row, print_rows
 from trtbisect.cli.summary import AT_FAULT, builder_rows, print_summary
 from trtbisect.files import Json
-from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.parse import Recipient, parse_flags
 from trtbisect.text import clipped, counted, listed
 
 _MOST_NAMES = 4
@@ -35,6 +35,7 @@ def fix(
     python: main.Python = None,
     trtexec: main.Trtexec = None,
     check: main.Check = None,
+    ssh: main.Ssh = None,
     fail_regex: main.FailRegex = None,
     fail_code: main.FailCode = None,
     timeout: main.Timeout = None,
@@ -45,7 +46,7 @@ def fix(
     as_json: main.AsJson = False,
 ) -> None:
     """Rewrite what TensorRT refuses, until the model builds."""
-    parse_flags(arguments or [], also_known=main.own_flags(context))
+    parse_flags(arguments or [], main.own_flags(context), recipient=Recipient.of(trtexec, check, ssh))
     with showing_progress() as listener:
         result = api.fix(
             None,
@@ -58,6 +59,7 @@ def fix(
             python=python,
             trtexec=trtexec,
             check=check,
+            ssh=ssh,
             fail_regex=fail_regex or (),
             fail_codes=fail_code or (),
             timeout=timeout,

@@ -10,7 +10,7 @@ from trtbisect import api
 from trtbisect.cli.progress import showing_progress
 from trtbisect.cli.summary import print_summary
 from trtbisect.settings import FLAGS
-from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.parse import Recipient, parse_flags
 
 BUILD_FLAGS_HELP = "\b\nBuild flags, spelled as trtexec spells them:\n" + "\n".join(
     f"  {flag.usage:44} {flag.help}" for flag in FLAGS.values()
@@ -21,6 +21,9 @@ Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="A build 
 Trtexec = Annotated[Path | None, typer.Option(metavar="PATH", help="Build with this trtexec binary.")]
 Check = Annotated[
     str | None, typer.Option(metavar="CMD", help="Test with this command; {model} and {flags} are filled in.")
+]
+Ssh = Annotated[
+    str | None, typer.Option(metavar="DESTINATION", help="Build on that host; --python and --trtexec are paths there.")
 ]
 FailRegex = Annotated[
     list[str] | None, typer.Option(metavar="REGEX", help="With --check: the output that marks the failure.")
@@ -52,6 +55,7 @@ def reduce(
     python: Python = None,
     trtexec: Trtexec = None,
     check: Check = None,
+    ssh: Ssh = None,
     fail_regex: FailRegex = None,
     fail_code: FailCode = None,
     timeout: Timeout = None,
@@ -76,7 +80,7 @@ def reduce(
     as_json: AsJson = False,
 ) -> None:
     """Find the failure, reduce it, look for workarounds and write the bug report."""
-    parse_flags(arguments or [], also_known=own_flags(context))
+    parse_flags(arguments or [], own_flags(context), recipient=Recipient.of(trtexec, check, ssh))
     with showing_progress() as listener:
         result = api.reduce(
             None,
@@ -85,6 +89,7 @@ def reduce(
             python=python,
             trtexec=trtexec,
             check=check,
+            ssh=ssh,
             fail_regex=fail_regex or (),
             fail_codes=fail_code or (),
             timeout=timeout,

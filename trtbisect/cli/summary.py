@@ -51,6 +51,8 @@ def builder_rows(report: Json, check: str | None) -> Iterator[Row]:
     if tensorrt := report["tensorrt"]:
         name = " ".join(filter(None, [tensorrt["product"], tensorrt["version"]]))
         yield "Builder", check or f"{name}, for {tensorrt['target']}"
+        if board := tensorrt.get("board"):
+            yield "On", ", ".join(filter(None, [board["destination"], board["model"], board["system"]]))
         yield from (("Warning", warning) for warning in tensorrt["warnings"])
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trtbisect.api import model_path
-from trtbisect.cli.reduce import AsJson, ModelAndFlags, Timeout, own_flags
+from trtbisect.cli.reduce import AsJson, ModelAndFlags, Ssh, Timeout, own_flags
 from trtbisect.cli.rows import print_rows
-from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.parse import Recipient, parse_flags
 
 if TYPE_CHECKING:
     from trtbisect.versions import Comparison, ReleaseResult
@@ -27,6 +27,7 @@ def versions(
         list[Path] | None, typer.Option(metavar="PATH", help="An interpreter that has TensorRT. Repeatable.")
     ] = None,
     trtexec: Annotated[list[Path] | None, typer.Option(metavar="PATH", help="A trtexec binary. Repeatable.")] = None,
+    ssh: Ssh = None,
     timeout: Timeout = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="DIR", help="Keep the result for this folder's report.")
@@ -34,14 +35,14 @@ def versions(
     as_json: AsJson = False,
 ) -> None:
     """Build a model on several releases, and say which broke or fixed it."""
-    flags = parse_flags(arguments or [], also_known=own_flags(context))
+    flags = parse_flags(arguments or [], own_flags(context), recipient=Recipient.of(trtexec and not python, ssh=ssh))
     model = model_path(None, flags)
     from trtbisect.versions import compare_versions
 
     def announce(release: ReleaseResult) -> None:
         typer.echo(f"{release.name}: {release.status}", err=True)
 
-    comparison = compare_versions(model, flags.settings, python or (), trtexec or (), timeout, output, announce)
+    comparison = compare_versions(model, flags.settings, python or (), trtexec or (), timeout, output, announce, ssh)
     comparison.notes.extend(flags.notes)
     if as_json:
         print(json.dumps(comparison.to_json(), indent=2))

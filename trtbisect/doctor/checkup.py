@@ -46,9 +46,9 @@ class Checkup:
         return {"schema_version": SCHEMA_VERSION, "healthy": not self.faults, **asdict(self)}
 
 
-def examine(builder: Builder, settings: Settings, *, with_stress: bool = False) -> Checkup:
+def examine(builder: Builder, settings: Settings, *, with_stress: bool = False, is_remote: bool = False) -> Checkup:
     """Closes the builder, before the stress test so that the GPU is free for it."""
-    checkup = Checkup(read_driver())
+    checkup = Checkup(DriverStatus(unavailable="over ssh") if is_remote else read_driver())
     chosen = canary_settings(settings)
     checkup.notes += [
         f"{flag} has no effect on the test builds." for flag in settings.flags() if flag not in chosen.flags()

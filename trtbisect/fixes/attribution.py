@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from trtbisect.builders.base import Toolchain
 from trtbisect.failure.advice import next_step
@@ -23,6 +24,7 @@ def attribute(
     toolchain: Toolchain,
     cured_by_limits: bool = False,
     points_to_fix: bool = True,
+    fails_any_model: bool = False,
 ) -> Attribution:
     """`cured_by_limits` says that the full model has built with only other shapes or a larger workspace."""
     advice, presumed, graph = next_step(failure), presumed_at_fault(failure), repro.graph
@@ -43,6 +45,9 @@ def attribute(
     if toolchain.python and not toolchain.gpus and _CUDA.search(failure.cause):
         caveat = "This CUDA error may only mean that this step needs a GPU, and there is none here."
         return Attribution("unknown", f"{caveat} Build the repro on a machine with one before you report it.")
+    if fails_any_model and failure.kind not in ("crash", "cuda-fault"):
+        flags = " ".join(replace(repro.settings, shapes=()).flags())
+        return Attribution("flags", f"Even a tiny model fails this way with {flags}. Build without.")
     if failure.kind == "compiler" and presumed == "unsupported":
         return Attribution("unsupported", "This release cannot compile that for this target. Try `trtbisect fix`.")
     if presumed == "unsupported" or (failure.stage == "parse" and failure.kind in ("unknown", "shape")):

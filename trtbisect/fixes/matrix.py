@@ -15,6 +15,7 @@ from trtbisect.fixes.setting_changes import PRECISIONS, SettingChange, precision
 from trtbisect.graph.precision import count_typed, widen
 from trtbisect.graph.resize import dynamic_axes, pin, unpin
 from trtbisect.settings import Settings
+from trtbisect.settings.other_options import is_for_every_build
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.lowering import lowered, rewrite_type
 from trtbisect.trials.verdict import Verdict
@@ -123,9 +124,12 @@ def _needs(repro: Candidate, rows: list[Variation], passes: str) -> Iterator[str
     untried = {row.subject for row in rows if row.effect == "not applicable"}
     sources = tuple(choice for choice in repro.settings.tactic_sources if choice[0] not in untried)
     settings = replace(repro.settings, shapes=(), tactic_sources=sources)
+    settings = settings.passing_on(lambda word: not is_for_every_build(word))
     if flags := settings.flags():
         together = ", all together" if sum(1 for _ in settings.resets()) > 1 else ""
         yield f"It needs {shlex.join(flags)}{together}."
+    if profiles := len(repro.graph.per_profile):
+        yield f"It needs its {profiles} profiles together."
     if repro.settings.shapes and dynamic_axes(repro.graph):
         yield "It needs a dynamic dimension."
     cures: dict[str, list[str]] = {}

@@ -9,6 +9,7 @@ from functools import partial
 from trtbisect.builders.base import Toolchain
 from trtbisect.settings import FLAGS, Settings
 from trtbisect.settings.flag import Flag
+from trtbisect.settings.other_options import OTHER_OPTIONS, is_for_every_build, name_of
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 _AMPLE_WORKSPACE_MIB = 4096
@@ -70,6 +71,10 @@ def setting_changes(settings: Settings, toolchain: Toolchain) -> Iterator[Settin
             yield SettingChange(label, "off" if on else "on", switch, cautious=on, subject=name)
     for name, flag in FLAGS.items():
         yield from _listed_changes(name, flag, settings)
+    for word in settings.passed_on:
+        if not is_for_every_build(word):
+            subject = name_of(word) if name_of(word) in OTHER_OPTIONS else "that was passed on"
+            yield SettingChange("flag", "off", partial(Settings.passing_on, wanted=word.__ne__), subject=subject)
     for target in toolchain.compute_capabilities:
         if settings.compute_capabilities != (target,):
             edit = partial(Settings.changed, name="compute_capabilities", value=(target,))
@@ -82,7 +87,7 @@ def _listed_changes(name: str, flag: Flag, settings: Settings) -> Iterator[Setti
         for shown, value in varied.values.items():
             if value != current and shown != str(current):
                 edit = partial(Settings.changed, name=name, value=value)
-                yield SettingChange(varied.label, shown, edit, varied.keeps_target, shown == varied.cautious)
+                yield SettingChange(varied.label, shown, edit, shown != varied.changes_target, shown == varied.cautious)
 
 
 def _switched(settings: Settings, field: str, name: str, on: bool, default: bool | None) -> Settings:

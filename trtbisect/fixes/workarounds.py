@@ -63,12 +63,17 @@ def diagnose(
             if any(change.setting == "workspace" for change in matrix.cures):
                 prover.raise_workspace(built, part)
             others = [change for change in matrix.cures if change.setting not in ("precision", "workspace")]
-            prover.first_of(families.from_change(change, toolchain) for change in others)
+            retyping = [
+                one for one in others if one.apply(repro.settings).strongly_typed > repro.settings.strongly_typed
+            ]
+            prover.first_of(families.from_change(change, toolchain) for change in others if change not in retyping)
             prover.first_of(families.in_fp32(prober, failing))
             if prober.failure.stage != "parse" and prober.failure.kind not in ("unsupported", "shape"):
                 prover.first_of(families.fusion_breaks(prober, failing))
             prover.first_of(rewrites(failing, declined := list[str]()))
             findings.notes += declined
+            # Strong typing forces a precision on every node, where the cures above touch a few.
+            prover.first_of(families.from_change(change, toolchain) for change in retyping)
         by_precision = [change for change in matrix.cures if change.setting == "precision"]
         # TF32 is trtexec's default, and placeholder int8 ranges give an engine of no use.
         by_precision.sort(key=lambda change: change.value != "tf32")
@@ -157,7 +162,8 @@ class _Prover:
         equivalence = Equivalence(self._prober.trials.runtime, whole.graph, self._given)
         if fix.result:
             return equivalence.of_rewrite(case.graph)
-        if asked.bf16 > whole.settings.bf16 or asked.fp16 > whole.settings.fp16:
+        is_forced = asked.strongly_typed > whole.settings.strongly_typed and (asked.fp16 or asked.bf16)
+        if is_forced or asked.bf16 > whole.settings.bf16 or asked.fp16 > whole.settings.fp16:
             return equivalence.of_precision(TensorProto.FLOAT16 if asked.fp16 else TensorProto.BFLOAT16)
         return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 import onnx_graphsurgeon as gs
@@ -12,7 +12,7 @@ from trtbisect.graph.facts import INTEGERS, MAX, MIN, OPT, Fact
 from trtbisect.graph.index import Graph
 from trtbisect.graph.profile import declared_dims
 from trtbisect.graph.protos import all_graphs, called_functions, copied, is_op, remove_where, rename_reads
-from trtbisect.settings import ShapeRange
+from trtbisect.settings import Dims, ShapeRange
 
 
 def cut(
@@ -121,17 +121,21 @@ def supply(graph: Graph, name: str, target: GraphProto, freeze: bool) -> ShapeRa
         return None
     target.input.append(helper.make_tensor_value_info(name, fact.elem_type, _symbolic_dims(graph, name, fact)))
     if None in fact.dims:
-        shape, run = _range(name, [point.dims for point in fact.points]), graph.as_run.facts[name].points[OPT].dims
+        shape = _range(graph, name, lambda fact, point: fact.points[point].dims)
+        run = graph.as_run.facts[name].points[OPT].dims
         return shape if run == shape.opt else replace(shape, run=run)
-    if fact.has_value and fact.elem_type in INTEGERS and len(fact.dims) <= 1 and name in graph.shape_tensors:
-        return _range(name, [tuple(fact.array(point).reshape(-1).tolist()) for point in (MIN, OPT, MAX)])
+    has_values = all(each.facts[name].has_value for each in (graph, *graph.per_profile))
+    if has_values and fact.elem_type in INTEGERS and len(fact.dims) <= 1 and name in graph.shape_tensors:
+        return _range(graph, name, lambda fact, point: tuple(fact.array(point).reshape(-1).tolist()))
     return None
 
 
-def _range(name: str, points: list[tuple[int, ...]]) -> ShapeRange:
+def _range(graph: Graph, name: str, numbers: Callable[[Fact, int], Dims]) -> ShapeRange:
+    low, optimum, high = (numbers(graph.facts[name], point) for point in (MIN, OPT, MAX))
     # A size such as 100 - n is largest at the profile's minimum.
-    per_axis = list(zip(points[MIN], points[OPT], points[MAX], strict=True))
-    return ShapeRange(name, tuple(map(min, per_axis)), points[OPT], tuple(map(max, per_axis)))
+    per_axis = list(zip(low, optimum, high, strict=True))
+    profiles = tuple(_range(alone, name, numbers) for alone in graph.per_profile)
+    return ShapeRange(name, tuple(map(min, per_axis)), optimum, tuple(map(max, per_axis)), profiles=profiles)
 
 
 def _symbolic_dims(graph: Graph, name: str, fact: Fact) -> list[int | str]:

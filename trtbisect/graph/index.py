@@ -18,6 +18,7 @@ from trtbisect.graph.proof import Proof
 from trtbisect.graph.protos import all_names, all_nodes, count_nodes, is_op, names_read, node_key
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import ShapeRange
+from trtbisect.settings.values import each_profile
 
 # The inputs whose values decide an output's shape, which TensorRT must know before it runs.
 _SHAPE_OPERANDS = {
@@ -54,6 +55,8 @@ class Graph:
         self.outputs = {value.name: value for value in model.graph.output}
         ranges = {shape.name: shape for shape in shapes}
         self.shapes = {name: ranges[name] for name in self.inputs if name in ranges}
+        if len(profiles := each_profile(self.shapes.values())) == 1:
+            self.shapes = {shape.name: shape for shape in profiles[0]}
         self.file: Path | None = None
         """The user's own file, for as long as building that is building this."""
         self._memo: Memo = {} if memo is None else memo
@@ -133,6 +136,12 @@ class Graph:
             return self
         shapes = (replace(shape, opt=shape.run or shape.opt, run=None) for shape in self.shapes.values())
         return self.with_shapes(self.model, shapes)
+
+    @cached_property
+    def per_profile(self) -> list[Graph]:
+        """With each of its profiles alone, if it has several."""
+        profiles = each_profile(self.shapes.values())
+        return [self.with_shapes(self.model, shapes) for shapes in profiles] if len(profiles) > 1 else []
 
     @cached_property
     def proof(self) -> Proof:

@@ -29,7 +29,8 @@ def complete_shapes(graph: GraphProto, given: Sequence[ShapeRange]) -> tuple[tup
         dims, shape = declared_dims(value), wanted.get(name)
         if shape is None and None in dims:
             ones = tuple(1 if dim is None else dim for dim in dims)
-            shapes.append(ShapeRange(name, ones, ones, ones, assumed=True))
+            assumed = ShapeRange(name, ones, ones, ones, assumed=True)
+            shapes.append(replace(assumed, profiles=(assumed,) * len(given[0].profiles if given else ())))
             notes.append(f"No shape was given for the dynamic input {name!r}: using {_spell(ones)}, as trtexec does.")
         elif shape is None:
             continue

@@ -14,6 +14,7 @@ from trtbisect.graph.index import Graph
 from trtbisect.graph.profile import declared_dims
 from trtbisect.graph.protos import all_graphs, all_nodes, all_tensors, copied, is_op
 from trtbisect.settings import Dims, ShapeRange
+from trtbisect.settings.values import BOUNDS
 
 Axis = tuple[str, int]
 """An input's name and one of its axes."""
@@ -121,6 +122,6 @@ def _mapped(shape: ShapeRange, sizes: dict[int, int], exactly: bool = False) -> 
         wanted = [sizes.get(axis, size) for axis, size in enumerate(dims)]
         return tuple(wanted if exactly else map(min, wanted, dims))
 
-    return replace(
-        shape, min=apply(shape.min), opt=apply(shape.opt), max=apply(shape.max), run=shape.run and apply(shape.run)
-    )
+    bounds = {bound: apply(getattr(shape, bound)) for bound in BOUNDS}
+    profiles = tuple(_mapped(profile, sizes, exactly) for profile in shape.profiles)
+    return replace(shape, **bounds, run=shape.run and apply(shape.run), profiles=profiles)  # type: ignore[arg-type]

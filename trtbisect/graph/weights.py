@@ -24,7 +24,7 @@ INLINE_BYTES = 16 << 10
 """Smaller tensors stay in the model: shape inference and the parser need some of their values."""
 PROTOBUF_BYTES = 1900 << 20
 _SHARED_FILE = "weights.bin"
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _CHUNK_BYTES = 16 << 20
 
 
@@ -52,7 +52,7 @@ class WeightStore:
         if not is_external(tensor):
             return numpy_helper.to_array(tensor)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        location, offset, length = _extent(tensor, self.folder)
+        location, offset, length = extent(tensor, self.folder)
         if length == math.prod(tensor.dims) * dtype.itemsize:
             return np.memmap(self.folder / location, dtype, "r", offset, tuple(tensor.dims))
         packed = copied(tensor)
@@ -85,11 +85,11 @@ class WeightStore:
         with self._lock, (self.folder / _SHARED_FILE).open("ab") as file:
             offset = _align(file)
             file.write(data)
-        _refer(tensor, _SHARED_FILE, offset, len(data))
+        refer(tensor, _SHARED_FILE, offset, len(data))
 
     def _link(self, tensor: TensorProto, source: Path, links: dict[str, str]) -> None:
         check_external_data(tensor, source)
-        location, offset, length = _extent(tensor, source.parent)
+        location, offset, length = extent(tensor, source.parent)
         if length <= INLINE_BYTES:
             _embed(tensor, source.parent)
             return
@@ -99,7 +99,7 @@ class WeightStore:
             (self.folder / links[location]).symlink_to(path)
             status = path.stat()
             self.fingerprint = zlib.crc32(f"{status.st_size} {status.st_mtime_ns}".encode(), self.fingerprint)
-        _refer(tensor, links[location], offset, length)
+        refer(tensor, links[location], offset, length)
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -118,7 +118,7 @@ def check_external_data(tensor: TensorProto, source: Path) -> None:
     if not path.is_file():
         raise InputError(f"{source}: its external data {location!r} is missing; copy that file next to the model")
     try:
-        _, offset, length = _extent(tensor, source.parent)
+        _, offset, length = extent(tensor, source.parent)
     except ValueError:
         offset = length = -1
     if min(offset, length) < 0 or offset + length > path.stat().st_size:
@@ -126,7 +126,7 @@ def check_external_data(tensor: TensorProto, source: Path) -> None:
 
 
 def external_bytes(model: ModelProto, weights_dir: Path) -> int:
-    return sum(_extent(tensor, weights_dir)[2] for tensor in all_tensors(model) if is_external(tensor))
+    return sum(extent(tensor, weights_dir)[2] for tensor in all_tensors(model) if is_external(tensor))
 
 
 def save_standalone(model: ModelProto, weights_dir: Path, target: Path, embed_bytes: int = PROTOBUF_BYTES) -> None:
@@ -143,8 +143,8 @@ def save_standalone(model: ModelProto, weights_dir: Path, target: Path, embed_by
     with replacing(data_file) as draft, draft.open("wb") as file:
         for tensor in external:
             offset = _align(file)
-            file.writelines(_chunks(tensor, weights_dir))
-            _refer(tensor, data_file.name, offset, file.tell() - offset)
+            file.writelines(data_chunks(tensor, weights_dir))
+            refer(tensor, data_file.name, offset, file.tell() - offset)
     write_file(target, model.SerializeToString())
 
 
@@ -152,20 +152,27 @@ def save_linked(model: ModelProto, weights_dir: Path, target: Path) -> None:
     """Writes the model without copying its weights, which must lie under the target's folder."""
     model = copied(model)
     for tensor in filter(is_external, all_tensors(model)):
-        location, offset, length = _extent(tensor, weights_dir)
-        _refer(tensor, str(weights_dir.relative_to(target.parent) / location), offset, length)
+        location, offset, length = extent(tensor, weights_dir)
+        refer(tensor, str(weights_dir.relative_to(target.parent) / location), offset, length)
     write_file(target, model.SerializeToString())
 
 
-def _extent(tensor: TensorProto, folder: Path) -> tuple[str, int, int]:
+def extent(tensor: TensorProto, folder: Path) -> tuple[str, int, int]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries["location"], int(entries.get("offset", 0))
     length = int(entries["length"]) if "length" in entries else (folder / location).stat().st_size - offset
     return location, offset, length
 
 
-def _chunks(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
-    location, offset, length = _extent(tensor, folder)
+def data_bytes(tensor: TensorProto, folder: Path) -> int:
+    return extent(tensor, folder)[2] if is_external(tensor) else len(tensor.raw_data)
+
+
+def data_chunks(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
+    if not is_external(tensor):
+        yield tensor.raw_data
+        return
+    location, offset, length = extent(tensor, folder)
     with (folder / location).open("rb") as file:
         file.seek(offset)
         for start in range(0, length, _CHUNK_BYTES):
@@ -173,12 +180,12 @@ def _chunks(tensor: TensorProto, folder: Path) -> Iterator[bytes]:
 
 
 def _embed(tensor: TensorProto, folder: Path) -> None:
-    tensor.raw_data = b"".join(_chunks(tensor, folder))
+    tensor.raw_data = b"".join(data_chunks(tensor, folder))
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
 
 
-def _refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+def refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
     tensor.data_location = TensorProto.EXTERNAL
@@ -187,5 +194,5 @@ def _refer(tensor: TensorProto, location: str, offset: int, length: int) -> None
 
 
 def _align(file: BinaryIO) -> int:
-    file.write(bytes(-file.tell() % _ALIGNMENT))
+    file.write(bytes(-file.tell() % ALIGNMENT))
     return file.tell()

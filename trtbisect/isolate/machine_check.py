@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trtbisect.builders.base import Goal
 from trtbisect.failure.model import Failure
-from trtbisect.trials.canaries import CANARY_SECONDS, CHEAPEST, canaries, require_passes
+from trtbisect.isolate.repro import Repro
+from trtbisect.trials.canaries import CANARY_SECONDS, CHEAPEST, canaries, canary_settings, require_passes
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.scheduler import Pending, Trials
-from trtbisect.trials.verdict import Trial
+from trtbisect.trials.verdict import Target, Trial
 
 _JOBS_TO_SPARE = 4
 
@@ -63,6 +65,18 @@ class MachineCheck:
         """Whether an unexplained end is the command's way to say "not this failure", rather than "cannot build"."""
         assert trial.failure
         return not trial.outcome.log.strip() or self.require_control(trial.failure, moment).outcome.passed
+
+    def fails_any_model(self, repro: Repro) -> bool:
+        """Whether its flags alone are enough: with them, each canary fails as it does."""
+        plain = repro.case.settings.only(
+            lambda flag: flag.names in (None, "files") and not flag.name.endswith("IOFormats")
+        )
+        if replace(plain, fp16=False, bf16=False, pools=()) == canary_settings(plain):
+            return False
+        target = Target(repro.failure, repro.case.graph.names)
+        cases = (case.with_settings(plain) for case in reversed(self._canaries.values()))
+        with self._trials.meter.during("canaries"):
+            return all(target.met_by(self._trials.build(case, engine_check=None)) for case in cases)
 
     def _require_canaries(self, goal: Goal, attempt: str) -> None:
         with self._trials.meter.during("canaries"):

@@ -18,6 +18,7 @@ _LOCATE: list[Strategy] = [
     ("windows", windows.keep_window),
 ]
 _DELETE: list[Strategy] = [
+    ("shapes", shapes.keep_one_profile),
     ("shapes", shapes.pin_all),
     ("cuts", cuts.delete_data_nodes),
     ("control flow", control_flow.open_bodies),

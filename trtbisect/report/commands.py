@@ -12,9 +12,10 @@ from typing import Any
 from trtbisect.builders.base import Toolchain
 from trtbisect.builders.worker.configure import COMPATIBILITY_LEVELS, POOLS, PREVIEWS
 from trtbisect.failure.model import STAGES_AFTER_BUILD, Failure
-from trtbisect.settings import Settings
-from trtbisect.settings.releases import spell_flags, unwritable_name
-from trtbisect.settings.values import BOUNDS
+from trtbisect.settings import FLAGS, Settings
+from trtbisect.settings.other_options import is_idle, name_of
+from trtbisect.settings.releases import command_flags, spell_flags, what_trtexec_cannot_say
+from trtbisect.settings.values import BOUNDS, each_profile
 
 _DATA_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -72,7 +73,7 @@ def steps(
     own = Step("The reporter's command", "", "It found and confirmed the failure, and is withheld.")
     if check:
         filled = re.sub(
-            r"\{model\}|\{flags\}", lambda hole: model if "model" in hole[0] else shell(settings.flags()), check
+            r"\{model\}|\{flags\}", lambda hole: model if "model" in hole[0] else shell(command_flags(settings)), check
         )
         own = Step(own.tool, filled, "It found and confirmed the failure. Its own files are not in the bundle.")
     return [own, *(Step(step.tool, step.command, untried if step.command else step.remark) for step in found)]
@@ -85,8 +86,8 @@ def _on_other_inputs(step: Step) -> Step:
 
 def _trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:
     tool = "trtexec, which TensorRT-RTX calls tensorrt_rtx" if toolchain.product == "TensorRT-RTX" else "trtexec"
-    if unwritable_name(settings):
-        return Step(tool, "", "Its flags cannot hold a name that has a comma or an apostrophe.")
+    if problem := what_trtexec_cannot_say(settings, toolchain.version):
+        return Step(tool, "", problem)
     return Step(tool, trtexec_command(toolchain, settings, model))
 
 
@@ -107,6 +108,8 @@ def _polygraphy_step(
     variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)
     if failure.stage in STAGES_AFTER_BUILD:
         action = ["run", model, "--trt", *["--onnxrt"] * (failure.stage == "accuracy")]
+        if tolerance is None and settings.shapes:
+            action += ["--input-shapes", *(_shape(shape.name, shape.run or shape.opt) for shape in settings.shapes)]
         if tolerance is not None:
             action += ["--data-loader-script", os.path.join(os.path.dirname(model), "repro.py")]
             # Its own tolerances, 1e-5, fail every fp16 engine.
@@ -115,6 +118,7 @@ def _polygraphy_step(
         action = ["convert", model, "--convert-to", "trt", "-o", "repro.engine"]
     lacking = {
         **{flag.name: True for name, flag, _ in settings.given() if not flag.polygraphy and name != "device"},
+        **{name_of(word): True for word in settings.passed_on if not is_idle(word)},
         "the DLA core": settings.dla_core,
         "forced sparsity": settings.sparsity == "force",
         "trtexec's made-up int8 ranges": settings.int8 and not settings.calibration,
@@ -128,17 +132,35 @@ def _polygraphy_step(
 def _polygraphy_flags(toolchain: Toolchain, settings: Settings) -> list[str]:
     # Polygraphy turns TF32 off unless told, except on TensorRT-RTX.
     flags: dict[str, list[str]] = {"--tf32": []} if not settings.no_tf32 and toolchain.product != "TensorRT-RTX" else {}
-    for name, flag, value in replace(settings, no_tf32=False, shapes=()).given():
+    for name, flag, value in replace(_with_implied(settings, toolchain), no_tf32=False, shapes=()).given():
         if flag.polygraphy and (arguments := _polygraphy_arguments(name, value, toolchain)) is not None:
             flags.setdefault(flag.polygraphy, []).extend(arguments)
-    for bound in BOUNDS if settings.shapes else ():
-        spelled = [f"{shape.name}:[{','.join(map(str, getattr(shape, bound)))}]" for shape in settings.shapes]
-        flags[f"--trt-{bound}-shapes"] = spelled
-    return [word for flag, arguments in flags.items() for word in (flag, *arguments)]
+    words = [word for flag, arguments in flags.items() for word in (flag, *arguments)]
+    for shapes in each_profile(settings.shapes):
+        for bound in BOUNDS:
+            words += [f"--trt-{bound}-shapes", *(_shape(shape.name, getattr(shape, bound)) for shape in shapes)]
+    return words
+
+
+def _with_implied(settings: Settings, toolchain: Toolchain) -> Settings:
+    """What trtexec turns on by itself, and Polygraphy does not."""
+    if settings.dla_core is not None:
+        settings = replace(settings, direct_io=settings.direct_io or not settings.gpu_fallback)
+        if not toolchain.types_strongly(settings):
+            constraints = "obey" if settings.precision_constraints == "obey" else "prefer"
+            settings = replace(settings, fp16=settings.fp16 or not settings.int8, precision_constraints=constraints)
+    return settings
+
+
+def _shape(name: str, dims: Iterable[int]) -> str:
+    return f"{name}:[{','.join(map(str, dims))}]"
 
 
 def _polygraphy_arguments(name: str, value: Any, toolchain: Toolchain) -> list[str] | None:
     """None leaves the flag out."""
+    flag = FLAGS[name]
+    if flag.members or flag.polygraphy == "--onnx-flags":
+        return [flag.members.get(value, flag.sets or "").partition(".")[2]]
     match name:
         case "pools":
             return [f"{POOLS[pool].lower()}:{int(mib * 2**20)}" for pool, mib in value]
@@ -152,6 +174,8 @@ def _polygraphy_arguments(name: str, value: Any, toolchain: Toolchain) -> list[s
             return [f"{capability / 10:.1f}" for capability in value]
         case "layer_precisions":
             return [f"{layer}:{_DATA_TYPES.get(dtype, dtype)}" for layer, dtype in value if "*" not in layer] or None
+        case "debug_tensors":
+            return [tensor for tensor, _ in value]
         case "sparsity" | "dla_core":
             return None if value == "disable" else []
     return [] if value is True else list(value) if isinstance(value, tuple) else [str(value)]

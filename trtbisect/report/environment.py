@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtbisect.builders.base import Toolchain
+from trtbisect.builders.base import Board, Toolchain
 from trtbisect.errors import InputError
 from trtbisect.files import file_digest
 from trtbisect.settings import Settings
@@ -30,7 +30,7 @@ def environment(toolchain: Toolchain, settings: Settings) -> list[tuple[str, str
     # A check may build anywhere, so this machine says nothing about it.
     is_local = toolchain.product != "command"
     gpus = ", ".join(f"{gpu.name} ({gpu.memory_mib:,} MiB)" for gpu in toolchain.gpus)
-    has_looked = bool(toolchain.python)
+    has_looked, board = bool(toolchain.python), toolchain.board
     rows = {
         "TensorRT": is_local and toolchain.version and toolchain.name,
         "GPU": gpus or (has_looked and "none"),
@@ -38,9 +38,10 @@ def environment(toolchain: Toolchain, settings: Settings) -> list[tuple[str, str
         "Driver": toolchain.driver or (has_looked and not gpus and "none"),
         "CUDA": toolchain.cuda,
         "cuDNN": toolchain.cudnn or (has_looked and "not loaded"),
-        "Operating system": is_local and _system(),
+        **({"Board": board.model} if board and board.model else {}),
+        "Operating system": board.system if board else is_local and _system(),
         "Python": toolchain.python,
-        "Container or bare metal": is_local and _container(),
+        "Container or bare metal": is_local and _container(board),
         "Libraries loaded": ", ".join(map(os.path.basename, toolchain.libraries)),
         "trtbisect": VERSION,
     }
@@ -54,13 +55,12 @@ def _system() -> str:
     return f"{name}, {platform.machine()}"
 
 
-def _container() -> str:
-    if release := os.environ.get("NVIDIA_TENSORRT_VERSION"):
+def _container(board: Board | None) -> str:
+    if not board and (release := os.environ.get("NVIDIA_TENSORRT_VERSION")):
         return f"NVIDIA's TensorRT container {release}"
     marks = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
-    if any(map(os.path.exists, marks)) or os.environ.keys() & {"container", "KUBERNETES_SERVICE_HOST"}:
-        return "container, image unknown"
-    return "no container detected"
+    is_inside = any(map(os.path.exists, marks)) or os.environ.keys() & {"container", "KUBERNETES_SERVICE_HOST"}
+    return "container, image unknown" if (board.is_container if board else is_inside) else "no container detected"
 
 
 def stored_releases(stored: Path, model: Path) -> list[TriedRelease]:

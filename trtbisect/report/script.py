@@ -14,7 +14,7 @@ from trtbisect.failure.model import STAGES_AFTER_BUILD
 from trtbisect.settings import Settings
 from trtbisect.text import visible
 
-_PARTS = ("standalone", "build", "configure", "crash")
+_PARTS = ("standalone", "build", "configure", "network", "crash")
 _RUN_PARTS = ("replay", "execute", "arrays")
 _USAGE = """\
 # Run:  python repro.py [--verbose]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trtbisect.findings import Diagnosis
 from trtbisect.isolate.repro import Repro
@@ -33,7 +33,8 @@ class Shared:
 
     def settings(self, settings: Settings) -> Settings:
         """For display: with file names in place of paths."""
-        return settings.with_files(lambda path: self.file_names.get(path, os.path.basename(path)))
+        named = settings.with_files(lambda path: self.file_names.get(path, os.path.basename(path)))
+        return replace(named, passed_on=tuple(map(self.scrub, named.passed_on)))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Dims = tuple[int, ...]
 Release = tuple[int, int]
@@ -23,6 +23,8 @@ class ShapeRange:
     """Where an engine is run, if not at the optimum."""
     assumed: bool = field(default=False, compare=False)
     """The user gave none, so these are trtexec's ones."""
+    profiles: tuple[ShapeRange, ...] = ()
+    """Its range in each of several profiles. This one then spans them all, and is not built."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,18 @@ class Varied:
     """By the name to show, the least invasive first."""
     cautious: str | None = None
     """The value that takes options away from the builder."""
-    keeps_target: bool = True
+    changes_target: str | None = None
+    """The value with which the engine would be for other hardware."""
+
+
+class Written(NamedTuple):
+    """How the user spelled a setting."""
+
+    field: str
+    name: str
+    value: Any
+    words: tuple[str, ...]
+    """Empty where trtexec would not read them as we do."""
 
 
 @dataclass(frozen=True)
@@ -86,14 +99,20 @@ class Flag:
     """The first release whose trtexec lacks it."""
     formerly: tuple[str, Release] | None = None
     """Its name before that release."""
+    unlisted: bool = False
+    """trtexec's --help leaves it out."""
+    optional: bool = False
+    """A release that lacks it builds the same without it, so there it draws a note and no refusal."""
     sets: str | None = None
-    """The BuilderFlag or IBuilderConfig attribute that takes the value as it is. Any other needs code in the worker."""
+    """The BuilderFlag, OnnxParserFlag or IBuilderConfig attribute that takes the value. Any other needs worker code."""
+    members: Mapping[Any, str] = field(default_factory=dict)
+    """Where that attribute takes an enum, the member for each value."""
     needs: str | None = None
     """For such another, the name in TensorRT's bindings that shows whether a release has it."""
     requires: str | None = None
     """The flag without which it does nothing."""
     polygraphy: str | None = None
-    names: Literal["inputs", "layers", "files"] | None = None
+    names: Literal["inputs", "layers", "tensors", "files"] | None = None
     varied: Varied | None = None
 
     @property
@@ -101,10 +120,15 @@ class Flag:
         names = ", ".join([self.name, *(alias for alias, lead in self.aliases.items() if not lead)])
         return f"{names}={self.value.hint}" if self.value.hint else names
 
+    def exists_in(self, release: Release) -> bool:
+        return (self.since or release) <= release < self.until
+
     def name_in(self, release: Release) -> str:
         return self.formerly[0] if self.formerly and release < self.formerly[1] else self.name
 
 
 def row(name: str, value: ValueType, help: str, **columns: Any) -> Any:
-    """A field of Settings."""
+    """A field of Settings. `off` gives it a row in the matrix, under that label, whenever it is set."""
+    if label := columns.pop("off", None):
+        columns["varied"] = Varied(label, {"off": value.default})
     return field(default=value.default, metadata={"flag": Flag(name, value, help, **columns)})

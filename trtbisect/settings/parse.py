@@ -10,53 +10,18 @@ from typing import Any, NamedTuple
 
 from trtbisect.errors import InputError
 from trtbisect.settings import values
+from trtbisect.settings.flag import Written
+from trtbisect.settings.other_options import OTHER_OPTIONS, name_of, note_on
 from trtbisect.settings.table import FLAGS, Settings
 
 BUILD_FLAGS = {spelling: name for name, flag in FLAGS.items() for spelling in (flag.name, *flag.aliases)}
 """The field of Settings that each spelling gives."""
 
-# What becomes of the flags of trtexec 8.2 to 11 and tensorrt_rtx, unless the table has a row for them.
-# A closing "=" marks a flag that takes a value.
-_IGNORED = {
-    "does not affect the build": """
-        saveEngine= buildOnly skipInference explicitBatch explicitPrecision verbose profilingVerbosity= nvtxMode=
-        dumpLayerInfo exportLayerInfo= dumpRefit dumpOptimizationProfile monitorMemory tempdir= tempfileControls=
-        getPlanVersionOnly dumpKernelText""",
-    "affects only trtexec's inference run": """
-        loadInputs= iterations= duration= warmUp= sleepTime= idleTime= streams= infStreams= exposeDMA
-        noDataTransfers includeDataTransfers useManagedMemory useSpinWait noSpinWait threads useCudaGraph
-        noCudaGraph timeDeserialize timeRefit separateProfileRun persistentCacheRatio= useProfile=
-        allocationStrategy= saveDebugTensors= saveAllDebugTensors= weightStreamingBudget= avgRuns= percentile=
-        dumpOutput dumpRawBindingsToFile dumpProfile exportTimes= exportOutput= exportProfile= useRuntime=
-        leanDLLPath= asyncFileReader runtimeCacheFile= rtxCudaGraphStrategy= specializeStrategyDS= refitFromOnnx=
-        ignoreParsedPluginLibs""",
-    "affects only how long kernels are timed": "avgTiming= minTiming= noBuilderCache noCompilationCache",
-    "is not used: every build starts without a cache. If the model builds here, suspect the cache": "timingCacheFile=",
-}
-_REFUSED = {
-    "names something other than an ONNX model. Give the ONNX file instead": """
-        loadEngine= uff= uffInput= uffNHWC deploy= model= output=""",
-    "is for implicit-batch networks, which ONNX models are not. Use --shapes": "batch= maxBatch=",
-    "starts another optimization profile. Give the shapes of the one profile that fails": "profile=",
-    "affects the build and cannot be honoured. Remove it, or put your whole command in --check": """
-        fp8 int4 strictTypes layerOutputTypes= layerDeviceTypes= directIO safe restricted consistency heuristic
-        buildDLAStandalone minShapesCalib= optShapesCalib= maxShapesCalib= calibProfile= versionCompatible vc
-        excludeLeanRuntime pluginInstanceNorm pi stripWeights stripAllWeights weightless setPluginsToSerialize=
-        maxAuxStreams= errorOnTimingCacheMiss allowWeightStreaming markDebug= markUnfusedTensorsAsDebugTensors
-        runtimePlatform= maxTactics= tilingOptimizationLevel= l2LimitForTiling= distributiveIndependence
-        remoteAutoTuningConfig= uint8AsymmetricQuantizationDLA reportCapabilityDLA adjustForDLA
-        enablePluginOverride decomposableAttentions= safetyPlugins= setBuildRoute= tuneBuildRoutes= useGpu cpuOnly""",
-}
-
-
-def _reasons(groups: dict[str, str]) -> dict[str, str]:
-    return {"--" + name.rstrip("="): reason for reason, names in groups.items() for name in names.split()}
-
-
-_PRECISIONS = ("--fp16", "--bf16", "--int8", "--best")
-_NOTES, _ERRORS = _reasons(_IGNORED), _reasons(_REFUSED)
-_TAKES_VALUE = {"--onnx", *(spelling for spelling, name in BUILD_FLAGS.items() if FLAGS[name].value.hint)} | {
-    "--" + name[:-1] for names in _IGNORED.values() for name in names.split() if name.endswith("=")
+_PRECISIONS = ("--fp16", "--bf16", "--int8", "--fp8", "--int4", "--best")
+_TAKES_VALUE = {
+    "--onnx",
+    *(spelling for spelling, name in BUILD_FLAGS.items() if FLAGS[name].value.hint),
+    *(name for name, option in OTHER_OPTIONS.items() if option.takes_value),
 }
 
 
@@ -89,63 +54,125 @@ def join_values(argv: Sequence[str]) -> list[str]:
     return joined
 
 
-def _as_trtexec_reads(args: Sequence[str]) -> tuple[list[str], list[str]]:
-    """A command that trtexec itself ran, less the flags that it drops, and a note for each."""
-    names = [arg.partition("=")[0] for arg in args]
-    dropped = [name for name in names if name in _PRECISIONS and "--stronglyTyped" in names]
-    notes = [f"{name} is dropped, as trtexec does beside --stronglyTyped." for name in dropped]
-    return [arg for arg, name in zip(args, names, strict=True) if name not in dropped], notes
+def describes_the_model(word: str) -> bool:
+    return name_of(word) == "--onnx" or BUILD_FLAGS.get(name_of(word)) == "shapes"
 
 
-def parse_flags(args: Sequence[str], also_known: Sequence[str] = (), logged: Sequence[str] = ()) -> ParsedFlags:
-    """Raises InputError for a flag that is unknown, malformed or cannot be honoured.
+class Recipient(NamedTuple):
+    """What matters about the builder when flags are read."""
+
+    is_program: bool = False
+    """It gets the flags that mean nothing to us."""
+    is_elsewhere: bool = False
+    """It may run on another machine, and so may have files that this one lacks."""
+
+    @classmethod
+    def of(cls, trtexec: object = None, check: str | None = None, ssh: str | None = None) -> Recipient:
+        return cls(bool(trtexec) or "{flags}" in (check or ""), bool(check or ssh))
+
+
+def parse_flags(
+    args: Sequence[str], also_known: Sequence[str] = (), logged: Sequence[str] = (), recipient: Recipient | None = None
+) -> ParsedFlags:
+    """Raises InputError for a flag that is unknown or malformed.
 
     `also_known` lists the caller's own flags, as suggestions for a mistyped one. `logged` are a trtexec
     command's, and come first. Those, and `args` with --onnx, mean what they meant to trtexec.
     """
-    parsed = ParsedFlags()
-    given: dict[str, list[tuple[str, Any]]] = {}
-    args = join_values(args)
-    if any(arg.startswith("--onnx=") for arg in args) and not logged:
-        args, parsed.notes = _as_trtexec_reads(args)
-    elif logged:
-        logged, parsed.notes = _as_trtexec_reads(logged)
-    remaining = iter([*join_values(logged), *args])
-    for arg in remaining:
-        name, _, text = arg.partition("=")
-        if arg == "--":
-            parsed.positionals.extend(remaining)
-        elif not arg.startswith("-"):
-            parsed.positionals.append(arg)
+    reader = _Reader(also_known, recipient or Recipient())
+    args, logged = join_values(args), join_values(logged)
+    if logged:
+        logged = reader.as_trtexec_reads(reader.without_replaced_files(logged, args))
+    elif any(arg.startswith("--onnx=") for arg in args):
+        args = reader.as_trtexec_reads(args)
+    words = [*logged, *args]
+    end = words.index("--") if "--" in words else len(words)
+    for word in words[:end]:
+        reader.read(word)
+    reader.parsed.positionals += words[end + 1 :]
+    return reader.result()
+
+
+class _Reader:
+    def __init__(self, also_known: Sequence[str], recipient: Recipient) -> None:
+        self._also_known, self._recipient = also_known, recipient
+        self.parsed = ParsedFlags()
+        self._uses: dict[str, list[tuple[str, Any]]] = {}
+        self._passed_on: list[str] = []
+
+    def as_trtexec_reads(self, words: Sequence[str]) -> list[str]:
+        """A command that trtexec itself ran, less the flags that it drops."""
+        names = list(map(name_of, words))
+        dropped = [name for name in names if name in _PRECISIONS and "--stronglyTyped" in names]
+        self.parsed.notes += [f"{name} is dropped, as trtexec does beside --stronglyTyped." for name in dropped]
+        return [word for word in words if name_of(word) not in dropped]
+
+    def without_replaced_files(self, logged: Sequence[str], args: Sequence[str]) -> list[str]:
+        """A log's paths are often those of another machine."""
+        given = {BUILD_FLAGS.get(name_of(arg), "") for arg in args}
+        files = {name for name in given if name and FLAGS[name].names == "files"}
+        replaced = [word for word in logged if BUILD_FLAGS.get(name_of(word)) in files]
+        self.parsed.notes += [f"Your own flag replaces the log's {name_of(word)}." for word in replaced]
+        return [word for word in logged if word not in replaced]
+
+    def read(self, word: str) -> None:
+        name, text = name_of(word), word.partition("=")[2]
+        if not word.startswith("-"):
+            self.parsed.positionals.append(word)
         elif name == "--onnx":
-            parsed.model = Path(os.path.expanduser(_required(name, text, "FILE")))
+            self.parsed.model = Path(os.path.expanduser(_required(name, text, "FILE")))
         elif name in BUILD_FLAGS:
-            given.setdefault(BUILD_FLAGS[name], []).append((name, _read(arg, parsed)))
-        elif name in _ERRORS:
-            raise InputError(f"{name} {_ERRORS[name]}.")
-        elif name in _NOTES:
-            parsed.notes.append(f"{name} {_NOTES[name]}.")
+            self._uses.setdefault(BUILD_FLAGS[name], []).append((word, self._value(word)))
+        elif name in OTHER_OPTIONS:
+            self._read_other(word)
         else:
-            hint = values.suggestion(name, ["--onnx", *BUILD_FLAGS, *also_known, *_NOTES, *_ERRORS])
-            raise InputError(f"Unknown flag {values.shown(name)}. {hint or 'See trtbisect --help.'}")
-    parsed.settings = Settings(**{name: FLAGS[name].value.combined(uses) for name, uses in given.items()})
-    parsed.notes = list(dict.fromkeys(parsed.notes))
-    return parsed
+            hint = values.suggestion(name, ["--onnx", *BUILD_FLAGS, *self._also_known, *OTHER_OPTIONS])
+            if not self._recipient.is_program:
+                raise InputError(f"Unknown flag {values.shown(name)}. {hint or 'See trtbisect --help.'}")
+            self.parsed.notes.append(f"{values.shown(name)} is unknown, and is passed on as it is. {hint}".rstrip())
+            self._passed_on.append(word)
 
+    def result(self) -> ParsedFlags:
+        settings = {
+            name: FLAGS[name].value.combined([(name_of(word), value) for word, value in uses])
+            for name, uses in self._uses.items()
+        }
+        written = tuple(self._written(name, value) for name, value in settings.items() if name != "shapes")
+        self.parsed.settings = Settings(**settings, passed_on=tuple(dict.fromkeys(self._passed_on)), written=written)
+        self.parsed.notes = list(dict.fromkeys(self.parsed.notes))
+        return self.parsed
 
-def _read(arg: str, parsed: ParsedFlags) -> Any:
-    name, equals, text = arg.partition("=")
-    flag = FLAGS[BUILD_FLAGS[name]]
-    if flag.value.hint:
-        text = flag.aliases.get(name, "") + _required(name, text, flag.value.hint)
-    elif equals:
-        parsed.notes.append(f"{name} is on: as in trtexec, a switch ignores its value.")
-    try:
-        if flag.value is values.POOL_SIZES:
-            parsed.written_sizes += [WrittenSize(name, *entry) for entry in values.pool_sizes(text)]
-        return flag.value.read(text)
-    except ValueError as error:
-        raise InputError(f"{name}: {error}") from None
+    def _read_other(self, word: str) -> None:
+        role = OTHER_OPTIONS[name_of(word)].role
+        if role == "refused":
+            raise InputError(note_on(word))
+        if role == "program" or (role == "idle" and self._recipient.is_program):
+            self._passed_on.append(word)
+        else:
+            self.parsed.notes.append(note_on(word))
+
+    def _value(self, word: str) -> Any:
+        name, equals, text = word.partition("=")
+        flag = FLAGS[BUILD_FLAGS[name]]
+        if flag.value.hint:
+            text = flag.aliases.get(name, "") + _required(name, text, "N" if name == "--profile" else flag.value.hint)
+        elif equals:
+            self.parsed.notes.append(f"{name} is on: as in trtexec, a switch ignores its value.")
+        try:
+            if flag.value is values.POOL_SIZES:
+                self.parsed.written_sizes += [WrittenSize(name, *entry) for entry in values.pool_sizes(text)]
+            return flag.value.read(text)
+        except ValueError as error:
+            if self._recipient.is_elsewhere and isinstance(error, values.MissingFile):
+                self.parsed.notes.append(f"{values.shown(text)} is not on this machine, so the builder must have it.")
+                return text
+            raise InputError(f"{name}: {error}") from None
+
+    def _written(self, name: str, value: Any) -> Written:
+        words = tuple(word for word, _ in self._uses[name])
+        has_unit = name == "pools" and any(size.text[-1:].isalpha() for size in self.parsed.written_sizes)
+        is_faithful = len(words) == 1 and not has_unit and FLAGS[name].names != "files"
+        return Written(name, name_of(words[-1]), value, words if is_faithful else ())
 
 
 def _required(name: str, text: str, hint: str) -> str:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from trtbisect.settings.flag import LATEST, Release
+from trtbisect.settings.flag import LATEST, Flag, Release, Written
+from trtbisect.settings.other_options import name_of
 from trtbisect.settings.table import FLAGS, Settings
 from trtbisect.settings.values import MIB_PER_UNIT, SIZE, mebibytes, spell_mib
 
@@ -35,6 +37,7 @@ _POOLS = {
     "tacticSharedMem": (10, 0),
 }
 _COMPATIBILITY_LEVELS = {"ampere+": (8, 6), "sameComputeCapability": (10, 9)}
+_SEVERAL_PROFILES = (9, 3)
 PREVIEW_NAMES = tuple(_PREVIEWS)
 
 
@@ -93,9 +96,38 @@ def spell_flags(settings: Settings, version: str | None) -> list[str]:
     return [names.get(name, name) + equals + value for name, equals, value in (flag.partition("=") for flag in flags)]
 
 
-def unwritable_name(settings: Settings) -> str | None:
-    """The first name that trtexec's flags cannot hold."""
-    return next((name for name in settings.model_names() if "," in name or "'" in name), None)
+def as_written(settings: Settings, flags: Sequence[str], takes: Callable[[str], bool] = bool) -> list[str]:
+    """`flags` for these settings, with the user's own spelling wherever the program `takes` that name."""
+    words = list(flags)
+    for written in settings.written:
+        flag, value = FLAGS[written.field], getattr(settings, written.field)
+        places = [at for at, word in enumerate(words) if name_of(word) in (flag.name, *flag.aliases)]
+        if places and takes(written.name) and (own := _respelled(flag, value, written)):
+            words[places[0] : places[-1] + 1] = own
+    return words
+
+
+def command_flags(settings: Settings) -> list[str]:
+    """For a command whose release is unknown."""
+    return as_written(settings, settings.flags())
+
+
+def _respelled(flag: Flag, value: Any, written: Written) -> Sequence[str]:
+    if written.words and value == written.value:
+        return written.words
+    words = flag.value.spelled(written.name, value)
+    if lead := flag.aliases.get(written.name):  # Such a name stands for one entry.
+        fits = len(value) == 1 and words[0].startswith(f"{written.name}={lead}")
+        return [words[0].replace(lead, "", 1)] * fits
+    return words
+
+
+def what_trtexec_cannot_say(settings: Settings, version: str | None) -> str | None:
+    if name := next((name for name in settings.model_names() if "," in name or "'" in name), None):
+        return f"trtexec's flags cannot hold the name {name!r}, which has a comma or an apostrophe."
+    if any(shape.profiles for shape in settings.shapes) and release_of(version) < _SEVERAL_PROFILES:
+        return f"trtexec {version} has no --profile."
+    return None
 
 
 def _io_format(spec: str, release: Release) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,9 @@ _DIMS = re.compile(r"-?\d{1,18}(?:x-?\d{1,18})*", re.I | re.A)
 # trtexec's help shows the quotes with backslashes, which survive where no shell reads the command.
 _QUOTED_ENTRY = re.compile(r"""(\\?['"])(?P<name>.+?)\1:(?P<value>[^,:]*)(?:,|\Z)""", re.S)
 _PLAIN_ENTRY = re.compile(r"(?P<name>[^,]+):(?P<value>[^,:]*)(?:,|\Z)")
-_ENTRY_WITH_COMMAS = re.compile(r"(?P<name>.+?):(?P<value>[A-Za-z]\w*)(?:,|\Z)", re.S)
+_ENTRY_WITH_COMMAS = re.compile(r"(?P<name>.+?):(?P<value>[A-Za-z][\w+]*)(?:,|\Z)", re.S)
+_FORMER_VERBOSITIES = {"default": "layer_names_only", "verbose": "detailed"}
+PROFILE_LEAD = "\0"
 
 
 def shown(text: str) -> str:
@@ -53,8 +56,10 @@ def one_of(text: str, choices: Sequence[str]) -> str:
     raise ValueError(f"{shown(text)} is not one of {', '.join(choices)}. {suggestion(text, choices)}".rstrip())
 
 
-def _whole_number(text: str, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) > most:
+def _whole_number(text: str, most: int) -> int | None:
+    if text == "-1":  # trtexec's way to say "the default".
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) > most:
         raise ValueError(f"{shown(text)} is not a whole number from 0 to {most}.")
     return int(text)
 
@@ -102,8 +107,22 @@ def _io_formats(text: str) -> tuple[str, ...]:
     return tuple(specs)
 
 
-def _layer_types(text: str) -> list[tuple[str, str]]:
-    return [(name, one_of(dtype, TYPES)) for name, dtype in _entries(text, _ENTRY_WITH_COMMAS, "Conv_1:fp32")]
+def _layer_entries(text: str, choices: Sequence[str], several: bool) -> list[tuple[str, str]]:
+    """With `several`, a layer has one choice for each output, joined by +."""
+    return [
+        (name, "+".join(one_of(part, choices) for part in (value.split("+") if several else [value])))
+        for name, value in _entries(text, _ENTRY_WITH_COMMAS, f"Conv_1:{choices[0]}")
+    ]
+
+
+def _names(text: str) -> list[tuple[str, bool]]:
+    if not all(names := [name.strip("'") for name in _items(text)]):
+        raise ValueError(f"{shown(text)} has an empty name.")
+    return [(name, True) for name in names]
+
+
+def _shapes_or_profile(text: str) -> list[tuple[str, Dims]] | int:
+    return _whole_number(text[1:], 1023) or 0 if text.startswith(PROFILE_LEAD) else list(_shapes(text))
 
 
 def _shapes(text: str) -> Iterator[tuple[str, Dims]]:
@@ -132,10 +151,23 @@ def _shape_range(name: str, bounds: Mapping[str, Dims]) -> ShapeRange:
     return ShapeRange(name, low, opt, high, None if bounds.get("run") == opt else bounds.get("run"))
 
 
+def _spanning(profiles: Sequence[ShapeRange]) -> ShapeRange:
+    first = profiles[0]
+    if any(len(profile.opt) != len(first.opt) for profile in profiles):
+        raise InputError(f"The profiles give {shown(first.name)} different ranks. Give it the same rank in each.")
+    low = tuple(map(min, zip(*(profile.min for profile in profiles), strict=True)))
+    high = tuple(map(max, zip(*(profile.max for profile in profiles), strict=True)))
+    return replace(first, min=low, max=high, profiles=tuple(profiles)) if len(profiles) > 1 else first
+
+
+class MissingFile(ValueError):
+    """It may yet exist on the machine that builds."""
+
+
 def _existing_file(text: str) -> str:
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.isfile(path):
-        raise ValueError(f"{shown(text)} is not a file. Check the path.")
+        raise MissingFile(f"{shown(text)} is not a file. Check the path.")
     return path
 
 
@@ -176,31 +208,56 @@ def spell_mib(size: float) -> str:
 
 
 class _Shapes(ValueType):
-    """Four flags make up one setting."""
+    """Five flags make up one setting: --profile gives the number of the profile that the next ones belong to."""
 
     def combined(self, given: Sequence[tuple[str, Any]]) -> tuple[ShapeRange, ...]:
-        bounds: dict[str, dict[str, Dims]] = {}
+        number, profiles = 0, {0: dict[str, dict[str, Dims]]()}
         for flag, entries in given:
+            if isinstance(entries, int):
+                profiles.setdefault(number := entries, {})
+                continue
             for name, dims in entries:
-                bounds.setdefault(name, {})["run" if flag == "--shapes" else flag[2:5]] = dims
-        return tuple(_shape_range(name, known) for name, known in bounds.items())
+                place, bound = (0, "run") if flag == "--shapes" else (number, flag[2:5])
+                profiles[place].setdefault(name, {})[bound] = dims
+        names = profiles[0].keys()
+        if not names or any(profiles.get(number, {}).keys() != names for number in range(len(profiles))):
+            raise InputError("Number the profiles from --profile=0 on, and follow each with shapes of the same inputs.")
+        return tuple(
+            _spanning([_shape_range(name, profiles[number][name]) for number in sorted(profiles)]) for name in names
+        )
 
     def spelled(self, name: str, value: Sequence[ShapeRange]) -> list[str]:
         def entry(shape: ShapeRange, bound: str) -> str:
             quote = "'" * ("," in shape.name)
             return f"{quote}{shape.name}{quote}:{'x'.join(map(str, getattr(shape, bound) or shape.opt)) or 'scalar'}"
 
-        flags = {f"--{bound}Shapes": bound for bound in BOUNDS}
-        flags |= {"--shapes": "run"} if any(shape.run for shape in value) else {}
-        return [f"{flag}={','.join(entry(shape, bound) for shape in value)}" for flag, bound in flags.items()]
+        words, profiles = [], each_profile(value)
+        for number, shapes in enumerate(profiles):
+            words += [f"--profile={number}"] * (len(profiles) > 1)
+            words += [f"--{bound}Shapes={','.join(entry(shape, bound) for shape in shapes)}" for bound in BOUNDS]
+        if any(shape.run for shape in value):
+            words.append(f"--shapes={','.join(entry(shape, 'run') for shape in value)}")
+        return words
+
+
+def each_profile(shapes: Collection[ShapeRange]) -> list[tuple[ShapeRange, ...]]:
+    """The inputs' ranges, profile by profile. Where they differ in their number of profiles, there is one for all."""
+    if len({len(shape.profiles) for shape in shapes}) > 1:
+        return [tuple(replace(shape, profiles=()) for shape in shapes)]
+    named = ([replace(one, name=shape.name) for one in shape.profiles or [shape]] for shape in shapes)
+    return list(zip(*named, strict=True))
 
 
 def number(most: int = 1023) -> ValueType:
     return ValueType(f"0..{most}" if most < 10 else "N", partial(_whole_number, most=most), shareable=True)
 
 
-def choice(*choices: str) -> ValueType:
-    return ValueType("|".join(choices), partial(one_of, choices=choices), shareable=True)
+def choice(*choices: str, formerly: Mapping[str, str] | None = None) -> ValueType:
+    return ValueType("|".join(choices), lambda text: one_of((formerly or {}).get(text, text), choices), shareable=True)
+
+
+def by_layer(hint: str, choices: Sequence[str], several: bool = False) -> ValueType:
+    return ValueType(hint, partial(_layer_entries, choices=choices, several=several), ":".join, "pairs")
 
 
 def _sign(change: tuple[str, bool]) -> str:
@@ -220,8 +277,10 @@ TACTIC_CHANGES = ValueType("+NAME,-NAME", _tactic_sources, _sign, "pairs", share
 PREVIEW_CHANGES = ValueType("+NAME,-NAME", lambda text: list(_signed(text)), _sign, "pairs", shareable=True)
 COMPUTE_CAPABILITIES = ValueType("75,86,...", _compute_capabilities, form="set", shareable=True)
 IO_FORMATS = ValueType("TYPE:FORMAT,...", _io_formats, form="list", shareable=True)
-LAYER_TYPES = ValueType("LAYER:TYPE,...", _layer_types, ":".join, "pairs")
-SHAPES = _Shapes("NAME:1x3x8,...", lambda text: list(_shapes(text)), form="list")
+VERBOSITY = choice("layer_names_only", "detailed", "none", formerly=_FORMER_VERBOSITIES)
+NAMES = ValueType("NAME,...", _names, lambda entry: entry[0], "pairs")
+TEXT = ValueType("TEXT", str)
+SHAPES = _Shapes("NAME:1x3x8,...", _shapes_or_profile, form="list")
 FILE = ValueType("FILE", _existing_file)
 # A report never shows a file's path, and an anonymous one gives it a neutral name.
 LIBRARY = ValueType("LIBRARY", _library, form="repeated", shareable=True)

@@ -101,14 +101,17 @@ class _Disguiser:
 
 
 def _renamed(settings: Settings, disguised: Disguised) -> Settings:
-    nodes = disguised.names["node"]
+    nodes, tensors = disguised.names["node"], disguised.names["tensor"]
 
     def neutral(layer: str) -> list[str]:
         if layer == "*" or layer in nodes:
             return [nodes.get(layer, layer)]
         return [name for real, name in nodes.items() if fnmatchcase(real, layer.replace("[", "[[]"))]
 
-    return settings.with_layers(neutral).only(lambda flag: flag.value.shareable or flag.names in ("inputs", "layers"))
+    renamed = settings.with_names("layers", neutral).with_names(
+        "tensors", lambda name: filter(None, [tensors.get(name)])
+    )
+    return renamed.shareable("inputs", "layers", "tensors")
 
 
 def anonymous_diagnosis(diagnosis: Diagnosis, real: Repro, anonymous: Anonymous, names: Mapping[str, str]) -> Diagnosis:
@@ -131,7 +134,7 @@ def anonymous_diagnosis(diagnosis: Diagnosis, real: Repro, anonymous: Anonymous,
         return [
             Workaround(
                 hide(workaround.description),
-                workaround.settings.only(lambda flag: flag.value.shareable),
+                workaround.settings.shareable(),
                 workaround.model and "rewritten.onnx",
                 workaround.verified,
             )

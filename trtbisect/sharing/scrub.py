@@ -18,6 +18,7 @@ _FILE_PATH = re.compile(
     r"([^\n\\/'\"`:<>|]{1,80}?\.(?:py[cxw]?|ipynb|onnx|pth?|ckpt|safetensors))\b"
 )
 _LOGIN = re.compile(r"(?<![\w.-])[A-Za-z_][\w.-]{0,63}@([A-Za-z\d][\w.-]{0,253})")
+_CREDENTIALS = re.compile(r"://[^\s/@]{1,200}@[\w.-]+")
 _REMOTE_HOST = re.compile(
     r"\bssh(?:\s+-[bcDeEFiIJlLmoOpRSwW]\s*\S+|\s+-\w+)*\s+([\w.-]+)(?![\w.@-])|(?<=\s)([A-Za-z\d][\w.-]+):(?!//)"
 )
@@ -65,7 +66,7 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         for path, name in self._files:
             text = text.replace(path, name)
-        text = self._path.sub(self._without_folder, _FILE_PATH.sub(r"\1", text))
+        text = self._path.sub(self._without_folder, _FILE_PATH.sub(r"\1", _CREDENTIALS.sub("://USER@HOST", text)))
         for name in sorted(self._identities, key=len, reverse=True):
             if name in text:
                 text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", self._identities[name], text)

@@ -109,7 +109,8 @@ def _scrubber(
     check = toolchain.command[0] if toolchain.product == "command" else ""
     known = [findings.model, *map(Path, (*files, *toolchain.libraries, *(() if check else toolchain.command)))]
     folders = [folder.root, Path.cwd(), Path(sys.prefix), *(path.parent for path in known)]
-    return Scrubber(folders, names, files, check, every_path=every_path)
+    command = f"ssh {toolchain.board.destination}" if toolchain.board else check
+    return Scrubber(folders, names, files, command, every_path=every_path)
 
 
 def _scrubbed(repro: Repro, scrub: Callable[[str], str]) -> Repro:

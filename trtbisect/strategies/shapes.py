@@ -15,6 +15,10 @@ def _is_about_sizes(reduction: Reduction) -> bool:
     return reduction.failure is not None and reduction.failure.kind == "shape"
 
 
+def keep_one_profile(reduction: Reduction) -> None:
+    reduction.first(reduction.graph.per_profile)
+
+
 def pin_all(reduction: Reduction) -> None:
     """Static shapes turn all shape arithmetic into constants, which can then go at once."""
     graph = reduction.graph

@@ -42,7 +42,7 @@ class CellBuilder:
         self._file_digest = cache(file_digest)
         self._opened: Builder | str
         try:
-            self._opened = open_builder(spec.python, spec.trtexec)
+            self._opened = open_builder(spec.python, spec.trtexec, ssh=spec.ssh)
             self._runner = TrialRunner(self._opened)
         except (InputError, EnvironmentFault) as fault:
             self._opened = str(fault).removeprefix("--")

@@ -28,6 +28,7 @@ class BuilderSpec:
     device: int | None = None
     resources: tuple[tuple[str, float], ...] = ()
     """What a Dask worker must offer."""
+    ssh: str | None = None
 
 
 @dataclass(frozen=True)

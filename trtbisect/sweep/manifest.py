@@ -30,7 +30,7 @@ MOST_CELLS = 200_000
 _VERSION = 1
 _TIMEOUT, _BUDGET, _MAX_GROUPS = 1800, 600, 20
 _TOP_KEYS = ("version", "models", "exclude", "timeout", "budget", "max_groups", "builders", "configs", "overrides")
-_BUILDER_KEYS = ("python", "trtexec", "device", "resources")
+_BUILDER_KEYS = ("python", "trtexec", "ssh", "device", "resources")
 _SELECTORS = ("models", "builders", "configs")
 _OVERRIDE_KEYS = (*_SELECTORS, "flags", "timeout", "skip", "expect_failure")
 
@@ -157,19 +157,20 @@ def _builders(tables: Table, folder: Path) -> list[BuilderSpec]:
     builders = []
     for name in tables.names():
         table = tables.table(name, _BUILDER_KEYS)
-        python, trtexec = (_program(table.text(key), folder) for key in ("python", "trtexec"))
+        ssh = table.text("ssh")
+        python, trtexec = (_program(table.text(key), None if ssh else folder) for key in ("python", "trtexec"))
         if python and trtexec:
             raise InputError(f"{table.place} has both python and trtexec. Make them two builders.")
         wanted = table.table("resources")
         resources = tuple((resource, wanted.amount(resource) or 0) for resource in wanted.names())
-        builders.append(BuilderSpec(name, python, trtexec, table.count("device"), resources))
+        builders.append(BuilderSpec(name, python, trtexec, table.count("device"), resources, ssh))
     return builders or [BuilderSpec("default")]
 
 
-def _program(text: str | None, folder: Path) -> Path | None:
+def _program(text: str | None, folder: Path | None) -> Path | None:
     """Not checked here: a missing program is a fault of one builder, and may exist on a Dask worker alone."""
-    if text is None:
-        return None
+    if text is None or folder is None:
+        return None if text is None else Path(text)
     path = folder / os.path.expanduser(text)
     return path if "/" in text or path.exists() else Path(text)
 

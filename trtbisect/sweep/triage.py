@@ -80,7 +80,7 @@ def reduce_group(job: ReductionJob, folder: Path, jobs: int | None) -> GroupRedu
     try:
         spec, flags = cell.builder, ParsedFlags(cell.settings)
         options = Options(cell.path, flags, folder, spec.python, spec.trtexec, timeout=cell.timeout, budget=job.budget)
-        report = api.run_job(replace(options, jobs=jobs)).report
+        report = api.run_job(replace(options, jobs=jobs, ssh=spec.ssh)).report
     except (InputError, EnvironmentFault, OSError) as error:
         return replace(job.unfinished, status="environment", error=str(error))
     except Exception:

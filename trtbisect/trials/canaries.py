@@ -12,6 +12,7 @@ from trtbisect.failure.advice import next_step
 from trtbisect.graph.index import Graph
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import Settings
+from trtbisect.settings.other_options import is_for_every_build
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.runner import Conditions, TrialRunner
 from trtbisect.trials.verdict import ANY_FAILURE, Trial
@@ -35,7 +36,8 @@ def _models() -> dict[str, ModelProto]:
 
 def canary_settings(settings: Settings) -> Settings:
     """Only those that choose a device or libraries carry over."""
-    return Settings(tactic_sources=settings.tactic_sources, previews=settings.previews, device=settings.device)
+    kept = ["--tacticSources", "--preview", "--device", *["--safe"] * ("--cpuOnly" in settings.passed_on)]
+    return settings.only(lambda flag: flag.name in kept).passing_on(is_for_every_build)
 
 
 def canaries(settings: Settings, folder: Path) -> dict[str, Candidate]:

@@ -14,6 +14,7 @@ from trtbisect.graph.index import Graph
 from trtbisect.graph.profile import declared_dims
 from trtbisect.graph.protos import all_graphs, all_nodes, all_tensors
 from trtbisect.settings import Settings
+from trtbisect.settings.other_options import fits_any_cut
 
 _IO_TYPES: dict[int, str] = {
     TensorProto.FLOAT16: "fp16",
@@ -40,10 +41,13 @@ class Candidate:
 
     def with_graph(self, graph: Graph) -> Candidate:
         """Another graph, with the settings that name tensors or layers carried over to it."""
-        settings = self.settings
-        names = cache(lambda: {node.name for node in all_nodes(graph.nodes)})
+        layers = cache(lambda: {node.name for node in all_nodes(graph.nodes)})
+        settings = self.settings.with_names("layers", lambda layer: [layer] * ("*" in layer or layer in layers()))
+        settings = settings.with_names("tensors", lambda tensor: [tensor] * (tensor in graph.names))
+        if settings.passed_on and (graph.inputs, graph.outputs) != (self.graph.inputs, self.graph.outputs):
+            settings = settings.passing_on(fits_any_cut)
         carried = replace(
-            settings.with_layers(lambda layer: [layer] if "*" in layer or layer in names() else []),
+            settings,
             input_formats=_carry(settings.input_formats, self.graph.inputs, graph.inputs),
             output_formats=_carry(settings.output_formats, self.graph.outputs, graph.outputs),
         )
@@ -78,6 +82,7 @@ class Candidate:
             graph.node_count,
             sum(len(scope.output) for scope in all_graphs(graph.model.graph)),
             sum(bool(name) for node in all_nodes(graph.nodes) for name in node.input),
+            len(graph.per_profile),
             sum(shape.count(None) for shape in dims),
             len(graph.inputs) + len(graph.initializers),
             sum(1 for _ in self.settings.resets()),

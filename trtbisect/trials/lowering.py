@@ -7,6 +7,7 @@ from dataclasses import replace
 from onnx import TensorProto
 
 from trtbisect.builders.base import Toolchain
+from trtbisect.builders.worker.configure import named
 from trtbisect.graph.precision import lower
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.settings import Settings
@@ -19,6 +20,10 @@ def lowered(candidate: Candidate, toolchain: Toolchain, *, interface: bool = Fal
     Lowering twice changes nothing. `interface` converts the inputs and outputs too.
     """
     graph, settings, kept = candidate.graph, candidate.settings, candidate.fp32_nodes
+    if settings.precision_constraints and toolchain.types_strongly(settings):
+        kept |= _asked_for_in_fp32(candidate)
+        settings = replace(settings, layer_precisions=(), layer_output_types=(), precision_constraints=None)
+        candidate = candidate.with_settings(settings)
     if elem_type := rewrite_type(settings, toolchain):
         graph, settings = lower(graph, elem_type, kept, interface=interface), replace(settings, fp16=False, bf16=False)
     elif not kept:
@@ -28,6 +33,12 @@ def lowered(candidate: Candidate, toolchain: Toolchain, *, interface: bool = Fal
         precisions = tuple((dict(settings.layer_precisions) | pinned).items())
         settings = replace(settings, layer_precisions=precisions, precision_constraints="obey")
     return Candidate.of(graph, settings)
+
+
+def _asked_for_in_fp32(candidate: Candidate) -> set[str]:
+    tables = dict(candidate.settings.layer_precisions), dict(candidate.settings.layer_output_types)
+    nodes = all_nodes(candidate.graph.nodes)
+    return {node_key(node) for node in nodes if any("fp32" in (named(table, node.name) or "") for table in tables)}
 
 
 def rewrite_type(settings: Settings, toolchain: Toolchain) -> int | None:

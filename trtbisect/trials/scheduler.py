@@ -17,6 +17,7 @@ from typing import Any
 
 from trtbisect.builders.base import Builder, Ending, Goal, Toolchain
 from trtbisect.builders.process import last_line
+from trtbisect.errors import EnvironmentFault, Unreachable
 from trtbisect.files import file_digest
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.journal import Journal, is_longer
@@ -67,7 +68,7 @@ class Trials:
         # Callers keep to `jobs`. The extra threads are for abandoned builds that are still winding down.
         self._threads = ThreadPoolExecutor(3 * self.jobs + 4, "build")
         self._pending: dict[tuple[str, str], Pending] = {}
-        self._file_digest = cache(file_digest)
+        self._file_digest = cache(lambda path: file_digest(Path(path)) if os.path.isfile(path) else path)
         self.toolchain = self.builder.toolchain()
         self.lanes = self.builder.lanes(self.jobs)
         """A build that is only a guess needs one to itself, or it would slow the one whose answer is needed."""
@@ -93,10 +94,11 @@ class Trials:
         self._recalls = False
         return bool(recalled)
 
-    def forget_failures(self) -> None:
+    def forget_failures(self, fault: EnvironmentFault) -> None:
         """For when the builder turns out to be broken, for nobody knows how long. It builds no more."""
         self._end_builds()
-        self.journal.forget(self._recorded_failures)
+        if not isinstance(fault, Unreachable):
+            self.journal.forget(self._recorded_failures)
 
     def lowered(self, candidate: Candidate) -> Candidate:
         return lowered(candidate, self.toolchain)
@@ -105,7 +107,7 @@ class Trials:
         """Starts a build, unless the same one is finished or under way. A named `attempt` bypasses the journal."""
         candidate = self.lowered(candidate)
         how = Conditions(timeout, **{"goal": self.goal, "engine_check": self.engine_check, **conditions})
-        files = [self._file_digest(Path(name)) for name in candidate.settings.side_files()]
+        files = [self._file_digest(name) for name in candidate.settings.side_files()]
         tools, criteria = self.toolchain, self.engine_check.criteria if self.engine_check else self.criteria
         context = (self._programs, tools.name, tools.driver, tools.gpus, sorted(tools.libraries), criteria)
         key = hashlib.sha256(repr((candidate.digest, how.goal, how.verbose, context, files)).encode()).hexdigest()
@@ -188,6 +190,9 @@ def _is_lasting(trial: Trial) -> bool:
 
 def _programs(toolchain: Toolchain) -> Iterator[object]:
     """The builder's command, and the state of each file that it names: an edited script is another builder."""
+    if toolchain.board:
+        yield toolchain.board.destination, toolchain.command
+        return
     for word in toolchain.command:
         yield (word, os.stat(word).st_mtime_ns) if os.path.isfile(word) else word
     if toolchain.product == "command":

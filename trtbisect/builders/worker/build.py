@@ -10,15 +10,13 @@ import os
 import struct
 import sys
 
-from .configure import (
-    COMPATIBILITY_LEVELS,
-    add_profile,
-    configure_builder,
-    is_strongly_typed,
-    member,
-    members,
+from .configure import configure_builder, configure_parser, is_strongly_typed, member, members, serialize_plugins
+from .network import (
+    add_profiles,
     set_int8_ranges,
     set_io_formats,
+    set_layer_options,
+    set_layer_output_types,
     set_layer_precisions,
 )
 
@@ -195,8 +193,11 @@ class Session:
         self.enter("parse")
         network = self.create_network(settings)
         parser = self.trt.OnnxParser(network, self.logger)
-        if settings.get("hardware_compatibility") in COMPATIBILITY_LEVELS:
-            parser.set_flag(self.trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+        configure_parser(self.trt, parser, settings)
+        if "OnnxParserFlag.REPORT_CAPABILITY_DLA" in settings:
+            config = self.builder.create_builder_config()
+            configure_builder(self.trt, config, settings)
+            parser.set_builder_config(config)
         parsed = parser.parse_from_file(os.fsencode(model))
         for index in range(parser.num_errors):
             say(f"[E] {parser.get_error(index)}")
@@ -204,17 +205,20 @@ class Session:
 
     def build(self, model: str, settings: dict[str, Any]) -> Any:
         """The serialized engine, or None."""
-        network, _parser, parsed = self.parse(model, settings)
-        return self.build_network(network, settings) if parsed else None
+        network, parser, parsed = self.parse(model, settings)
+        return self.build_network(network, settings, parser) if parsed else None
 
-    def build_network(self, network: Any, settings: dict[str, Any]) -> Any:
+    def build_network(self, network: Any, settings: dict[str, Any], parser: Any = None) -> Any:
         self.enter("build")
         config = self.builder.create_builder_config()
         set_io_formats(self.trt, network, settings)
-        add_profile(self.builder, network, config, settings)
+        add_profiles(self.builder, network, config, settings)
         configure_builder(self.trt, config, settings)
         if settings.get("best") and "BF16" in members(self.trt, "BuilderFlag") and compute_capability(0) >= 80:
             config.set_flag(self.trt.BuilderFlag.BF16)
+        serialize_plugins(parser, config, settings)
         set_layer_precisions(self.trt, network, settings)
+        set_layer_output_types(self.trt, network, settings)
+        set_layer_options(self.trt, network, config, settings)
         _calibrator = set_int8_ranges(self.trt, network, config, settings)
         return self.builder.build_serialized_network(network, config)

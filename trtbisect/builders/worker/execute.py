@@ -130,6 +130,8 @@ def run_engine(session: Session, plan: Any, settings: dict[str, Any], inputs: di
         runtime = session.trt.Runtime(session.logger)
         for path in settings.get("dynamic_plugins", ()):
             runtime.get_plugin_registry().load_library(path)
+        if "BuilderFlag.VERSION_COMPATIBLE" in settings or settings.get("serialized_plugins"):
+            runtime.engine_host_code_allowed = True
         if "dla_core" in settings:
             runtime.DLA_core = settings["dla_core"]
         engine = runtime.deserialize_cuda_engine(plan)

@@ -18,7 +18,10 @@ NVIDIA_LIBRARIES = (
     *("libnvinfer", "libnvonnx", "libtensorrt", "libmyelin", "libnvrtc", "libnvdla"),
     *("libcuda", "libcudnn", "libcublas", "libcudla"),
 )
-SETTING_OWNERS = ("BuilderFlag", "IBuilderConfig", "IPluginRegistry", "NetworkDefinitionCreationFlag")
+SETTING_OWNERS = (
+    *("BuilderFlag", "IBuilderConfig", "IPluginRegistry", "NetworkDefinitionCreationFlag"),
+    *("OnnxParserFlag", "EngineCapability", "INetworkDefinition", "IAttention"),
+)
 
 
 def gpus() -> list[dict[str, Any]]:
@@ -66,7 +69,7 @@ def describe(session: Session) -> dict[str, Any]:
         "compute_capabilities": [int(name[2:]) for name in members(trt, "ComputeCapability") if name[2:].isdigit()],
         "compatibility_levels": [level for level, name in COMPATIBILITY_LEVELS.items() if name in levels],
         "dla_cores": session.builder.num_DLA_cores,
-        "names": [f"{owner}.{name}" for owner in SETTING_OWNERS for name in dir(getattr(trt, owner))],
+        "names": [f"{owner}.{name}" for owner in SETTING_OWNERS for name in dir(getattr(trt, owner, None))],
     }
 
 

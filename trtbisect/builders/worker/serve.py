@@ -12,8 +12,9 @@ import sys
 
 from . import facts
 from .build import Session, SetupError, import_tensorrt, keep_output_in_order, say, select_device
-from .configure import members, network_inputs, network_layers
+from .configure import members
 from .crash import report_crashes
+from .network import network_inputs, network_layers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -62,7 +62,8 @@ def with_files_from(folder: str, settings: dict[str, Any]) -> dict[str, Any]:
         beside = os.path.join(folder, name)
         return beside if os.path.exists(beside) else name
 
-    located = {key: [locate(name) for name in settings.get(key, ())] for key in ("static_plugins", "dynamic_plugins")}
+    libraries = ("static_plugins", "dynamic_plugins", "serialized_plugins")
+    located = {key: [locate(name) for name in settings.get(key, ())] for key in libraries}
     calibration = {"calibration": locate(settings["calibration"])} if "calibration" in settings else {}
     return {**settings, **located, **calibration}
 

@@ -1,0 +1,1 @@
+"""Builds on another machine, through the user's own ssh."""

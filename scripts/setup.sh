@@ -33,7 +33,7 @@ test_environments() {
 test_programs() {
     local missing=() as_root=()
     command -v chromium chromium-browser google-chrome >/dev/null || missing+=(chromium)
-    for program in g++ openssl; do
+    for program in g++ openssl busybox; do
         command -v $program >/dev/null || missing+=("$program")
     done
     command -v ssh >/dev/null || missing+=(openssh-client)

@@ -35,8 +35,12 @@ HELP = 'case $1 in --help) echo "[TensorRT v8502] --onnx --fp16 --buildOnly --pl
 
 
 @pytest.fixture
-def board(tmp_path, monkeypatch):
-    server = LoopbackSshd(tmp_path / "board")
+def board(tmp_path, monkeypatch, request):
+    tools = os.defpath
+    if getattr(request, "param", None) == "busybox":
+        (tools := tmp_path / "busybox").mkdir()
+        subprocess.run(["busybox", "--install", "-s", tools], check=True)
+    server = LoopbackSshd(tmp_path / "board", str(tools))
     monkeypatch.setenv("PATH", f"{server.bin}:{os.environ['PATH']}")
     yield server
     server.stop()
@@ -100,6 +104,7 @@ def reduce_with_a_mishap(tmp_path, mishap):
     return api.reduce(path, shape_flags(model), workarounds=False, progress=at_the_sixth_build, **where), happened
 
 
+@pytest.mark.parametrize("board", ["gnu", "busybox"], indirect=True)
 def test_a_killed_connection_is_made_again(board, tmp_path):
     result, happened = reduce_with_a_mishap(tmp_path, board.cut_connections)
     assert (happened, result.status, ops(repro_of(result.directory))) == ([True], "reduced", ["ConvTranspose"])
@@ -153,6 +158,7 @@ def test_a_build_that_a_shutdown_ends_is_no_outcome(board, tmp_path):
         builder.build(Request(saved(tmp_path / "m.onnx"), Settings()))
 
 
+@pytest.mark.parametrize("board", ["gnu", "busybox"], indirect=True)
 def test_a_hung_build_is_killed_at_its_limit_with_all_that_it_started(board, tmp_path):
     with scripted(tmp_path, "setsid sleep 600 & sleep 600") as builder:
         builder.toolchain()

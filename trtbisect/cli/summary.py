@@ -125,9 +125,14 @@ def _command(repro: Json, tensorrt: Json, folder: Path, check: str | None) -> st
     model = folder / repro["model"]
     if check:
         return check.replace("{model}", shlex.quote(str(model))).replace("{flags}", shlex.join(repro["flags"]))
-    if tensorrt["python"]:
-        return shlex.join([*tensorrt["command"], str(model.with_suffix(".py"))])
-    return shlex.join([*tensorrt["command"], f"--onnx={model}", *repro["trtexec_flags"]])
+    where = ""
+    if board := tensorrt.get("board"):
+        model, where = Path(repro["model"]), f"\nOn {board['destination']}, in a copy of the unpacked bundle."
+    script, onnx = str(model.with_suffix(".py")), f"--onnx={model}"
+    return (
+        shlex.join([*tensorrt["command"], *([script] if tensorrt["python"] else [onnx, *repro["trtexec_flags"]])])
+        + where
+    )
 
 
 def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:

@@ -27,20 +27,20 @@ _KEEPER = f"""
 id=$1
 stop() {{
     for round in 1 2 3 4 5 6 7 8 9; do
-        found=$(grep -lsF "{MARK}=$1" /proc/[0-9]*/environ | cut -d/ -f3)
+        found=$(grep -ls "{MARK}=$1" /proc/[0-9]*/environ | cut -d/ -f3)
         [ -n "$found" ] || break
         kill -9 $found 2>/dev/null
     done
 }}
 family=$(cd "${{TMPDIR:-/tmp}}" && pwd)/trtbisect-$(id -u)-$(uname -n) || exit
 boot=$(cat /proc/sys/kernel/random/boot_id)
-[ -z "$2" ] || {{ stop "$2."; rm -rf "$family.$boot.$2"; }}
+[ -z "$2" ] || {{ stop "$2-"; rm -rf "$family.$boot.$2"; }}
 for old in "$family".????????-????-????-????-????????????.*; do
     case $old in "$family.$boot".*) ;; *) [ -O "$old" ] && rm -rf "$old" ;; esac
 done
 folder=$family.$boot.$id
 mkdir -m 700 "$folder" || exit
-trap 'trap "" HUP PIPE TERM; mv "$folder" "$folder.gone"; stop "$id.run"; rm -rf "$folder" "$folder.gone"' EXIT
+trap 'trap "" HUP PIPE TERM; mv "$folder" "$folder.gone"; stop "$id-run"; rm -rf "$folder" "$folder.gone"' EXIT
 trap exit HUP PIPE TERM
 while read -r line; do eval "$line"; printf '\\n%s\\n' "$id"; done
 """
@@ -78,7 +78,7 @@ class Link:
         assert self._ssh.stdin and self._ssh.stdout
         self._input, self._output = self._ssh.stdin, self._ssh.stdout
         keeper = line(
-            "exec", "env", f"{MARK}={self.name}.keeper", "nl=\n", "sh", "-c", _KEEPER, "sh", self.name, replaces
+            "exec", "env", f"{MARK}={self.name}-keeper", "nl=\n", "sh", "-c", _KEEPER, "sh", self.name, replaces
         )
         with contextlib.suppress(OSError):
             self._input.write(keeper.encode() + b"\n")

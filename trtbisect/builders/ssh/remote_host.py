@@ -88,7 +88,7 @@ class RemoteHost(Host):
 class _RemoteChild(Child):
     def __init__(self, host: RemoteHost, number: int, argv: Sequence[str], reply_token: bytes | None) -> None:
         super().__init__(host.link.ssh_command(), reply_token, takes_input=True)
-        self._host, self._number, self._mark = host, number, f"{host.link.name}.run{number}."
+        self._host, self._number, self._mark = host, number, f"{host.link.name}-run{number}-"
         self._may_be_running = True
         variables = (f"{MARK}={self._mark}", f"TMPDIR={host.folder}")
         self.send(os.fsencode(line("exec", "env", *variables, "sh", "-c", _LAUNCHER, str(number), *argv)))

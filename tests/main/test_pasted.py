@@ -109,7 +109,7 @@ def test_no_polygraphy_flag_is_dropped_in_silence(capsys):
     ("command", "message"),
     [
         (
-            "debug reduce m.onnx -o r.onnx --check polygraphy run polygraphy_debug.onnx --trt --fp16",
+            "debug reduce m.onnx -o r.onnx --check polygraphy run polygraphy_debug.onnx --trt --fp16 --json",
             "m.onnx --noTF32 --fp16$",
         ),
         ("debug reduce m.onnx --check ./test.sh polygraphy_debug.onnx", "trtbisect m.onnx --check './test.sh {model}'"),

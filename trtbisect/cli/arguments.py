@@ -24,7 +24,8 @@ def normalized(arguments: Sequence[str], builders: Mapping[str, OwnFlags]) -> tu
     if (program or command) == "polygraphy" and not {"-h", "--help"} & set(words):
         from trtbisect.cli.from_polygraphy import translate
 
-        ours, theirs = _parted(words, own) if words[:1] in (["run"], ["convert"]) else ([], words)
+        is_debugging = words[:1] == ["debug"]
+        ours, theirs = _parted(words, {name: own[name] for name in own if name != "--check" or not is_debugging})
         translated, more = translate(theirs, compares="--accuracy" in own)
         words, notes = [*translated, *ours], notes + more
     words = join_values(words)

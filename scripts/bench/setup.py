@@ -19,6 +19,7 @@ class Setup:
     only: tuple[str, ...]
     with_polygraphy: bool
     jobs: int | None
+    trtexec: str | None
 
     def python(self, release: str) -> str:
         if release == CLASSIC:

@@ -176,7 +176,7 @@ def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
     exact, speedups, jobs = True, [], [f"--jobs={setup.jobs}"] * bool(setup.jobs)
     for name, case, model in entries:
         with _contest(setup, case, model) as contest:
-            floor, ours = contest.floor(), contest.trtbisect("--no-workarounds", *jobs)
+            floor, ours = contest.floor(), contest.trtbisect("--no-workarounds", *jobs, trtexec=setup.trtexec)
             exact &= ours.nodes is not None and ours.nodes <= case.nodes
             cells = [f"`{name}` ({case.nodes})", f"{floor:.1f}", str(ours)]
             if setup.with_polygraphy:

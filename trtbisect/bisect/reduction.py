@@ -19,6 +19,7 @@ from trtbisect.trials.verdict import Target, Trial, Verdict
 Proposal = Candidate | Graph | None
 """A graph keeps the best case's settings. None is an edit that came to nothing."""
 Option = TypeVar("Option")
+_FEW_NODES = 8
 
 
 class Superseded(Exception):
@@ -80,7 +81,8 @@ class Reduction:
 
     @property
     def _slots(self) -> int:
-        return (self.trials.jobs if self.goal == "parse" else self.trials.lanes) - (self._until is not None)
+        lanes = self.trials.lanes_for_small if self.graph.node_count <= _FEW_NODES else self.trials.lanes
+        return (self.trials.jobs if self.goal == "parse" else lanes) - (self._until is not None)
 
     def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
         """Adopts the first proposal that is smaller and fails the same way, and returns its position.

@@ -189,8 +189,8 @@ class Builder(ABC):
         """How many builds this machine can usefully run at once."""
         return 1
 
-    def lanes(self, jobs: int) -> int:
-        """How many of that many builds can run without slowing each other."""
+    def lanes(self, jobs: int, small: bool = False) -> int:
+        """How many of that many builds can run without slowing each other. `small` models have a few nodes."""
         return jobs
 
     def warm(self, jobs: int) -> None:  # noqa: B027

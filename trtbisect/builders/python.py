@@ -76,7 +76,7 @@ class PythonBuilder(Builder):
         usable = [gpus[index] for index in self._pool.preferred_devices()] if gpus else []
         return capacity.job_count(usable, self._host.usable_cores(), self._host.available_mib())
 
-    def lanes(self, jobs: int) -> int:
+    def lanes(self, jobs: int, small: bool = False) -> int:
         """Builds on one GPU take turns to time their kernels."""
         return min(jobs, len(self._pool.preferred_devices())) if self._pool.gpus() else jobs
 

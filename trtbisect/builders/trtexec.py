@@ -7,8 +7,10 @@ import os
 import re
 import threading
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from trtbisect.builders import capacity
 from trtbisect.builders.abilities import Abilities, honour
 from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Toolchain
 from trtbisect.builders.host import LOCAL, Host
@@ -43,7 +45,7 @@ _RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 
 class TrtexecBuilder(Builder):
     def __init__(self, trtexec: Path, host: Host = LOCAL) -> None:
-        self._program = host.find_trtexec(trtexec)
+        self._host, self._program = host, host.find_trtexec(trtexec)
         self._commands = Commands(host.spawn)
         self._lock = threading.Lock()
         self._toolchain: Toolchain | None = None
@@ -98,8 +100,24 @@ class TrtexecBuilder(Builder):
             return Outcome(Ending.PASSED, "build", log, output.seconds, exit_code=output.exit_code)
         return replace(outcome, ending=Ending.UNMATCHED) if "Cannot find input tensor with name" in log else outcome
 
+    def default_jobs(self) -> int:
+        if not self._gpu_mib and self.toolchain().product != "TensorRT-RTX":
+            return 1  # As on Jetson, whose GPU shares the host's memory.
+        gpus = [Gpu("", 0, self._gpu_mib)] * bool(self._gpu_mib)
+        return capacity.job_count(gpus, self._host.usable_cores(), self._host.available_mib())
+
+    def lanes(self, jobs: int, small: bool = False) -> int:
+        """A small build is mostly trtexec's start, which overlaps. Larger ones take turns to time their kernels."""
+        return jobs if small or not self._gpu_mib else 1
+
     def close(self) -> None:
         self._commands.close()
+
+    @cached_property
+    def _gpu_mib(self) -> int:
+        """Of the smallest GPU; 0 if none is known. trtexec itself takes seconds to tell."""
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        return min(map(int, re.findall(r"(?m)^\d+$", self._commands.run(query, _HELP_TIMEOUT).log)), default=0)
 
     def _has(self, flag: Flag, release: Release) -> bool:
         return flag.exists_in(release) if flag.unlisted else flag.name_in(release) in self._flags

@@ -93,7 +93,9 @@ class Isolation:
     def _reduce(self, reduction: Reduction) -> Repro:
         locate(reduction)
         minimal = minimize(reduction, self.machine)
-        self.machine.start_early(_best_of(reduction).failure)
+        self.machine.start_early(failure := _best_of(reduction).failure)
+        if self.trials.jobs > 1:
+            self.machine.start_control(failure, self._moments(reduction, 0)[0])
         failed, attempts = self._sample(reduction, _sample_size(reduction))
         if failed < attempts:
             # Flaky, so the passes so far proved nothing.

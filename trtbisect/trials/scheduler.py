@@ -72,6 +72,7 @@ class Trials:
         self.toolchain = self.builder.toolchain()
         self.lanes = self.builder.lanes(self.jobs)
         """A build that is only a guess needs one to itself, or it would slow the one whose answer is needed."""
+        self.lanes_for_small = self.builder.lanes(self.jobs, small=True)
         self._programs = list(_programs(self.toolchain))
         self._recalled: set[str] = set()
         self._recorded_failures: list[str] = []

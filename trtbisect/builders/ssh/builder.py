@@ -105,8 +105,8 @@ class SshBuilder(Builder):
     def default_jobs(self) -> int:
         return self._on_board(lambda connection: connection.builder.default_jobs())
 
-    def lanes(self, jobs: int) -> int:
-        return self._on_board(lambda connection: connection.builder.lanes(jobs))
+    def lanes(self, jobs: int, small: bool = False) -> int:
+        return self._on_board(lambda connection: connection.builder.lanes(jobs, small))
 
     def warm(self, jobs: int) -> None:
         self._jobs = jobs

@@ -36,6 +36,7 @@ BUILD, ENQUEUE = "IBuilder::buildSerializedNetwork", "IExecutionContext::enqueue
 STRONGLY_TYPED = api_error(BUILD, "Parameter check failed, condition: !config.getFlag(BuilderFlag::kINT8). ")
 IF_RANKS = error("pick_OutputLayer: IIfConditionalOutputLayer inputs must have the same shape. Shapes are [7] and [].")
 NO_RUNNER = "Assertion !layerImpls.empty() failed. {} has no runners that implement it"
+PLUGIN = "Assertion status == kSTATUS_SUCCESS failed."
 RUN_FAULT = api_error(ENQUEUE, "[exec.cpp:run:3] Platform (Cuda) error", "Myelin") + error(
     "misaligned address", 1, "Cuda Runtime", "[checkMacros.cpp::catchCudaError::9]"
 )
@@ -54,6 +55,13 @@ BUILT_NOTHING = (
 
 # The log; its stage, kind and who is at fault; and words of the advice.
 CASES = [
+    (error("Assertion n != 0 failed. Unknown embedded device detected."), "build environment machine", "JetPack"),
+    (error("Assertion validateCaskKLibSize(n) failed. "), "setup environment machine", "other TensorRT releases"),
+    (
+        trt("E", f"[pluginV3Runner.cpp::execute::3] Error Code 2: Internal Error ({PLUGIN})") + FOLLOW_ONS,
+        "build assertion unknown",
+        "plugin",
+    ),
     (missing("INT8", "BuilderFlag"), "setup environment machine", "tensorrt<11"),
     (missing("max_workspace_size"), "setup environment machine", "set_memory_pool_limit"),
     (missing("anything_else"), "setup environment machine", "another TensorRT release"),

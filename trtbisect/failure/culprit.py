@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from trtbisect.failure.advice import familiar_failure
+from trtbisect.failure.familiar import PLUGIN_FAILED
 from trtbisect.failure.model import AtFault, Failure
 from trtbisect.failure.origin import PROGRAMS
 
@@ -20,6 +21,8 @@ _OPERATOR_IN_NAME = re.compile(r"(?:.{0,300}/|node_)?([A-Z][A-Za-z\d]{1,60})(?:_
 def presumed_at_fault(failure: Failure) -> AtFault:
     """Given a valid model on a sound machine."""
     familiar = familiar_failure(failure)
+    if familiar is PLUGIN_FAILED:
+        return "unknown"
     if familiar and familiar.at_fault in ("flags", "unsupported") and failure.kind not in BUG_KINDS:
         return familiar.at_fault
     if failure.kind in ("unsupported", "limit") or (failure.kind == "compiler" and _PLAIN_REFUSAL.match(failure.cause)):

@@ -46,9 +46,37 @@ UNKNOWN_OPTION = Familiar(
     reducible=False,
 )
 
+PLUGIN_FAILED = Familiar(
+    ("pluginv2dynamicextrunner", "pluginv2runner", "pluginv3runner"),
+    "assertion",
+    "unknown",
+    "A plugin returned an error when TensorRT ran it. Look for its own message above, and check that it was built for "
+    "this release and GPU and takes these shapes and types. Report it to whoever wrote the plugin.",
+    beside=("status == kstatus_success", "status == 0"),
+)
+
 _BEFORE_THE_BUILD = (
     REMOVED_API,
     UNKNOWN_OPTION,
+    PLUGIN_FAILED,
+    Familiar(
+        ("unknown embedded device detected",),
+        "environment",
+        "machine",
+        "This TensorRT does not know this Jetson module, so no model builds. Install a newer JetPack, or NVIDIA's "
+        "patch for the module.",
+        beside=("assertion",),
+        reducible=False,
+    ),
+    Familiar(
+        ("createcaskkernellibrary", "validatecaskklibsize"),
+        "environment",
+        "machine",
+        "The builder's resource library does not fit libnvinfer. Remove the files of other TensorRT releases from the "
+        "library path, or install this one again.",
+        stage="setup",
+        reducible=False,
+    ),
     Familiar(
         ("getflag(builderflag::k", "strongly typed", "stronglytyped"),
         "unsupported",

@@ -1,6 +1,7 @@
 """The comparison catches wrong rewrites of every kind, and lets right ones pass."""
 
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ from onnx import TensorProto
 
 from models.parts import const, model, node, value
 from tests import traps
+from tests.report.support import graph_of
 from trtbisect.fixes.equivalence import Equivalence
 from trtbisect.fixes.rewrites.both_branches import select_instead_of_branching
 from trtbisect.fixes.rewrites.constants import fold_constants
 from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
+from trtbisect.fixes.varied_inputs import VariedInputs
 
 
 def steps(text):
@@ -140,3 +143,13 @@ def test_what_follows_from_static_and_named_dimensions_is_proven(indexed):
     assert (proof.dims["same"], proof.dims["y"], proof.dims["t"]) == (("n", 4), ("n", 4), (4, "n"))
     assert proof.dims["other"][0] == "n" and proof.dims["other"][1] not in (4, "n", "m")
     assert proof.dims["found"][0] == 2 and proof.dims["found"][1] not in (4, "n", "m")
+
+
+def test_a_float_that_sets_a_size_is_drawn_near_one(tmp_path):
+    nodes = steps("Div thousand speed > length; Cast length to=7 > size; ConstantOfShape size > y")
+    stretched = model(
+        nodes, [value("speed", "FLOAT", [1])], [value("y", "FLOAT", ["n"])], [const("thousand", [1e3], "FLOAT")]
+    )
+    drawn = [float(inputs["speed"][0]) for inputs in islice(VariedInputs(graph_of(stretched, tmp_path), None), 35)]
+    assert 0.5 <= min(map(abs, drawn)) < max(map(abs, drawn)) <= 9
+    assert min(drawn) < 0

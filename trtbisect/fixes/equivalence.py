@@ -58,13 +58,15 @@ class Equivalence:
         tolerance = _tolerance(original)
         # What follows could drown a difference, so some of the part's own results are watched.
         watched = part.results[:: 1 + len(part.results) // _MOST_WATCHED] if part else []
-        before, after = _exposing(original, watched), _exposing(changed, watched)
-        feeding = _exposing(original, part.before.inputs) if part else None
+        feeds = list(part.before.inputs) if part else []
+        before, after = _exposing(original, [*watched, *feeds]), _exposing(changed, watched)
         agreement = Agreement()
         for inputs, style in zip(self._sets(STYLES), itertools.cycle(STYLES)):
-            agreement &= self._compare(before, after, inputs, tolerance)
-            if part and feeding and (seen := self._runtime.run(feeding, inputs, anyhow=True).outputs):
-                fed = self._scrambled({name: (inputs | seen)[name] for name in part.before.inputs}, style)
+            seen = self._run(before, inputs)
+            expected = {name: it for name, it in seen.items() if name in original.outputs or name in watched}
+            agreement &= self._compare(before, after, inputs, tolerance, expected=expected)
+            if part and seen:
+                fed = self._scrambled({name: (inputs | seen)[name] for name in feeds}, style)
                 agreement &= replace(self._compare(part.before, part.after, fed, tolerance, style), deviation=None)
             if agreement.same is False and not to_the_end:
                 return agreement
@@ -97,12 +99,22 @@ class Equivalence:
             if values.size > 1 and name not in self._original.shape_tensors
         }
 
-    def _compare(self, before: Graph, after: Graph, inputs: Inputs, tolerance: float, style: str = "") -> Agreement:
-        def run(graph: Graph, values: Inputs) -> Inputs:
-            wanted = {name: values[name] for name in graph.inputs if name in values}
-            return self._runtime.run(graph, wanted, anyhow=True).outputs
+    def _run(self, graph: Graph, values: Inputs) -> Inputs:
+        wanted = {name: values[name] for name in graph.inputs if name in values}
+        return self._runtime.run(graph, wanted, anyhow=True).outputs
 
-        expected = run(before, inputs)
+    def _compare(
+        self,
+        before: Graph,
+        after: Graph,
+        inputs: Inputs,
+        tolerance: float,
+        style: str = "",
+        expected: Inputs | None = None,
+    ) -> Agreement:
+        """`expected` are the results of `before`, if it has run already."""
+        run = self._run
+        expected = run(before, inputs) if expected is None else expected
         if not any(map(_is_telling, expected.values())):
             return Agreement()
         if any(np.isnan(values).any() for values in _floats_among(expected).values()):

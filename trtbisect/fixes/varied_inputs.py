@@ -14,7 +14,7 @@ from trtbisect.graph.facts import MAX, MIN, OPT
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, is_op
 from trtbisect.graph.resize import dynamic_axes
-from trtbisect.graph.samples import sample_inputs
+from trtbisect.graph.samples import LARGEST_COUNT, moderated, sample_inputs
 from trtbisect.graph.weights import Array
 from trtbisect.trials.runtime import Runtime
 
@@ -22,8 +22,6 @@ Inputs = dict[str, Array]
 STYLES = ("signed", "positive", "large", "halves", "small")
 """Of floats. Halves have the ties and zeros that rounding and comparisons treat in their own ways."""
 _MOST_ELEMENTS = 1 << 24
-_LARGEST_COUNT = 9
-"""For an integer that decides how much work there is."""
 _SLOW_SECONDS = 1.0
 
 
@@ -83,7 +81,8 @@ class VariedInputs:
         if fact.elem_type == TensorProto.BOOL:
             return np.asarray(random.random(dims) < (0.5, 0.1, 0.9, 0.5, 0, 0.5, 1)[number % 7])
         if name not in self._ranges:
-            return floats(random, dims, helper.tensor_dtype_to_np_dtype(fact.elem_type), style)
+            drawn = floats(random, dims, helper.tensor_dtype_to_np_dtype(fact.elem_type), style)
+            return moderated(self._graph, name, drawn)
         low, high = self._ranges[name]
         reach = (high, 8, 1, high, 64, 2, 1000)[number % 7]
         lowest = max(low, -reach - 1) if number % 3 == 1 else 0
@@ -97,14 +96,14 @@ class VariedInputs:
             is_op(node, "Loop") and node.input[0] == name for node in all_nodes(graph.nodes)
         )
         limits = np.iinfo(plain[name].dtype)
-        most = min(_LARGEST_COUNT if is_count else 2**31 - 1, int(limits.max))
+        most = min(LARGEST_COUNT if is_count else 2**31 - 1, int(limits.max))
 
         def is_valid(number: int) -> bool:
             started = time.monotonic()
             run = self._runtime.run(graph, plain | {name: np.full_like(plain[name], number)}, timeout=20, anyhow=True)
             grows = sum(map(np.size, run.outputs.values())) > 2 * sum(map(np.size, before.outputs.values()))
             is_slow = number > 1 << 16 and time.monotonic() - started > _SLOW_SECONDS
-            return not (run.error or is_slow or (grows and number > _LARGEST_COUNT))
+            return not (run.error or is_slow or (grows and number > LARGEST_COUNT))
 
         valid, invalid = 0, 1
         while not before.error and valid < most and is_valid(invalid := min(16 * valid + 1, most)):

@@ -9,6 +9,10 @@ from trtbisect.graph.facts import OPT
 from trtbisect.graph.index import Graph
 from trtbisect.graph.weights import Array
 
+LARGEST_COUNT = 9
+"""For a number that decides how much work there is."""
+_MOST_FACTORS = 4
+
 
 def sample_inputs(graph: Graph, seed: int = 0, at: int = OPT) -> dict[str, Array]:
     """Floats between 0 and 1 and random booleans. Integers are often indices, so they are 0, or 1 in a shape."""
@@ -24,5 +28,13 @@ def sample_inputs(graph: Graph, seed: int = 0, at: int = OPT) -> dict[str, Array
             inputs[name] = np.full(dims, name in graph.shape_tensors, dtype)
         else:
             uniform = random.random(dims, np.float32)
-            inputs[name] = np.asarray(uniform < 0.5 if dtype.kind == "b" else uniform).astype(dtype)
+            values = uniform < 0.5 if dtype.kind == "b" else moderated(graph, name, uniform)
+            inputs[name] = np.asarray(values).astype(dtype)
     return inputs
+
+
+def moderated(graph: Graph, name: str, floats: Array) -> Array:
+    """A few floats that flow into a shape, such as a speed, stay near 1: the work grows with them or their inverse."""
+    if floats.size > _MOST_FACTORS or name not in graph.shape_tensors:
+        return floats
+    return np.asarray(np.copysign(np.clip(np.abs(floats), 0.5, LARGEST_COUNT), floats), floats.dtype)

@@ -84,7 +84,8 @@ class Meter:
                 self.history.append((self.seconds, nodes))
                 self._tell()
 
-    def announce(self, news: str) -> None:
+    def announce(self, news: str = "") -> None:
+        """Without news, only that the work goes on."""
         with self._lock:
             self._tell(news)
 

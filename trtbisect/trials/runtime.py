@@ -19,8 +19,8 @@ from trtbisect.trials.meter import Meter
 
 _REPLY_TOKEN = "trtbisect-reply:"
 _EMBED_BYTES = 256 << 20
-_SESSIONS = 5
-"""The child keeps the latest models loaded, since a comparison runs five in turn on many inputs."""
+_SESSIONS = 4
+"""The child keeps the latest models loaded, since a comparison runs four in turn on many inputs."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Runtime:
         model, values = graph.store.folder / "reference.onnx", graph.store.folder / "reference.pickle"
         with self._lock:
             self._meter.require_time()
+            self._meter.announce()
             key = (graph, anyhow)
             if key not in self._loaded:
                 # It refuses data behind a link.

@@ -67,7 +67,7 @@ _ENDINGS = ("fixed", "blocked", "environment", "differs", "error")
 _PUBLISHED = {
     "piper": (["input"], ["--freeze=scales=0,1,0"]),
     "minilm-quantized": (["input_ids", "attention_mask", "token_type_ids"], ["--approximate"]),
-    "kokoro": (["input_ids"], ["--approximate", "--budget=600"]),
+    "kokoro": (["input_ids"], ["--approximate", "--budget=1500"]),
 }
 FIX_SUITES = {suite.__name__: suite for suite in (fix_speed, fix_published, fix_conformance)}
 

@@ -120,14 +120,14 @@ def exercise(module: str) -> None:
     sys.path.insert(0, str(ROOT))
     from trtbisect.builders import python
     from trtbisect.builders.abilities import honour
-    from trtbisect.builders.worker import build, facts, serve
+    from trtbisect.builders.worker import build, facts, serve, timings
     from trtbisect.errors import InputError
     from trtbisect.settings import FLAGS
     from trtbisect.settings.parse import parse_flags
     from trtbisect.settings.releases import release_of
 
     trt = Bindings(importlib.import_module(module))
-    session = build.Session(trt)
+    session = timings.CachingSession(trt)
     described: dict[str, Any] = {**facts.describe(session), "passed_over": [], "library_version": None}
     toolchain, abilities = python.toolchain_of(described, "python", ()), python.abilities_of(described)
     refused = []
@@ -141,6 +141,7 @@ def exercise(module: str) -> None:
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
         session.set_verbose(False)
         serve.warm_up(session)
+        session.timing_cache = os.path.join(ROOT, "no such folder", "timing.cache")
         for flags in (*simple, *re.split("[;\n]", COMMANDS.strip())):
             try:
                 wanted = parse_flags(flags.format(file=__file__, library=library).split()).settings

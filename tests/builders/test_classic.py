@@ -12,6 +12,7 @@ from trtbisect.builders.base import Gpu, Toolchain
 from trtbisect.builders.python import worker_settings
 from trtbisect.builders.worker import configure
 from trtbisect.builders.worker.network import add_profiles, set_int8_ranges, set_io_formats, set_layer_precisions
+from trtbisect.builders.worker.timings import CachingSession
 
 ENUMS = {
     "BuilderFlag": "FP16 INT8 TF32 GPU_FALLBACK DIRECT_IO OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS",
@@ -126,3 +127,18 @@ def test_an_int8_input_stays_int8_after_10_0(monkeypatch):
     network, _, (first, _) = chain("CONVOLUTION", dtype="INT8")
     set_io_formats(trt, network, {})
     assert first.dtype.name == "INT8"
+
+
+def test_a_timing_cache_passes_from_worker_to_worker_and_only_on_request(tmp_path):
+    def attached(path, timings):
+        session, config = (
+            CachingSession(Mock()),
+            Mock(**{"create_timing_cache.return_value.serialize.return_value": timings}),
+        )
+        session.timing_cache = path and str(path)
+        session.serialize(Mock(), config)
+        return config.set_timing_cache.called and config.create_timing_cache.call_args.args[0]
+
+    cache = tmp_path / "cache"
+    assert [attached(cache, b"one"), attached(None, b"none"), attached(cache, b"two")] == [b"", False, b"one"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"two"]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from trtbisect.bisect.made_up import is_made_up
-from trtbisect.builders.base import Goal
+from trtbisect.bisect.shortcut import Misled, TakenShortcut
+from trtbisect.builders.base import Goal, Shortcut
 from trtbisect.failure.model import Failure
 from trtbisect.graph.index import Graph
 from trtbisect.trials.candidate import Candidate
@@ -67,6 +68,8 @@ class Reduction:
         """While this is a list, it collects the candidates that were turned down without passing."""
         self.suspicion: dict[str, int] = {}
         """By node key, higher for those that were unusual in the full model. It only orders the search."""
+        self.shortcut: TakenShortcut | None = None
+        """While there is one, `first` can raise Misled."""
         self._on_improvement, self._until = on_improvement, until
 
     @property
@@ -84,6 +87,11 @@ class Reduction:
         lanes = self.trials.lanes_for_small if self.graph.node_count <= _FEW_NODES else self.trials.lanes
         return (self.trials.jobs if self.goal == "parse" else lanes) - (self._until is not None)
 
+    @property
+    def _shortcut(self) -> Shortcut | None:
+        """The parts of a small case are cheap, and the last sweep needs them built as the user's are."""
+        return self.shortcut.kind if self.shortcut and self.graph.node_count > _FEW_NODES else None
+
     def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
         """Adopts the first proposal that is smaller and fails the same way, and returns its position.
 
@@ -97,6 +105,7 @@ class Reduction:
                 while queue and queue[0].pending.future.done():
                     if self._adopts(head := queue.popleft(), must_run):
                         return head.position
+                    self._check_shortcut(head.pending.future.result())
                 running = [entry.pending.future for entry in queue if not entry.pending.future.done()]
                 has_winner = any(self._is_hit(entry) for entry in queue)
                 if len(running) < self._slots and not has_winner and (entry := next(entries, None)):
@@ -150,6 +159,17 @@ class Reduction:
             for entry in entries:
                 entry.pending.cancel.set()
 
+    def _check_shortcut(self, miss: Trial) -> None:
+        if not (self.shortcut and self._shortcut):
+            return
+        if miss.machine_fault:
+            raise Misled
+        if self.shortcut.is_in_doubt_after(miss):
+            attempt, limit = f"check of the shortcut {self.trials.meter.builds}", self.strictness.limit(self.best)
+            check = self.trials.submit(self.best, limit, attempt, goal=self.goal, shortcut=self._shortcut)
+            if not self.target.met_by(self.trials.result(check)):
+                raise Misled
+
     def _check_until(self) -> None:
         if self._until and self._until.done():
             raise Superseded
@@ -165,8 +185,8 @@ class Reduction:
             seen.add(candidate.digest)
             for repeat in range(self.strictness.repeats):
                 attempt = f"fresh {repeat}" if self.strictness.fresh else f"repeat {repeat}" if repeat else ""
-                limit = self.strictness.limit(candidate)
-                pending = self.trials.submit(candidate, limit, attempt, goal=self.goal, fresh=self.strictness.fresh)
+                how = {"goal": self.goal, "fresh": self.strictness.fresh, "shortcut": self._shortcut}
+                pending = self.trials.submit(candidate, self.strictness.limit(candidate), attempt, **how)
                 yield _Entry(position, candidate, pending)
 
     def _is_hit(self, entry: _Entry) -> bool:
@@ -184,6 +204,8 @@ class Reduction:
             return False
         self.best, self.failure, self.best_seconds = entry.candidate, trial.failure, trial.outcome.seconds
         self.target = replace(self.target, failure=self.target.failure or trial.failure)
+        if self.shortcut:
+            self.shortcut.note_failure(trial)
         if self._on_improvement:
             self._on_improvement(self)
         return True

@@ -13,6 +13,10 @@ from typing import Literal
 from trtbisect.settings import Settings
 
 Goal = Literal["parse", "build", "run"]
+Shortcut = Literal["early stop", "timing cache"]
+"""A way to a quicker pass that the user's own build does not take. It may steer a search, but supports no claim."""
+TIMING_BEGINS = " timing cache in use"
+"""TensorRT logs this once the graph is optimized, before it times the first kernel."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,15 @@ class Request:
     """For the goal "run": an .npz file of the values to run on, in place of the builder's own."""
     outputs: Path | None = None
     """For the goal "run": the .npz file to write the results to."""
+    stops_early: bool = False
+    """A build that is still running well after TIMING_BEGINS has passed."""
+    timing_cache: Path | None = None
+    """Read before the build if it exists, and written after it."""
+
+    @property
+    def enough(self) -> bytes | None:
+        """The output after which the build need not go on."""
+        return TIMING_BEGINS.encode() if self.stops_early else None
 
 
 class Ending(enum.Enum):
@@ -192,6 +205,10 @@ class Builder(ABC):
     def lanes(self, jobs: int, small: bool = False) -> int:
         """How many of that many builds can run without slowing each other. `small` models have a few nodes."""
         return jobs
+
+    def shortcuts(self) -> set[Shortcut]:
+        """Those that a request may ask for."""
+        return set()
 
     def warm(self, jobs: int) -> None:  # noqa: B027
         """Starts, without waiting, whatever `jobs` builds at once will need."""

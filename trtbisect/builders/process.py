@@ -28,8 +28,11 @@ CANCEL_CHECK_SECONDS = 0.02
 _CHUNK_BYTES = 1 << 16
 _MAX_REPLY_BYTES = 256 << 20
 _DRAIN_CHUNKS = 64
+_SECONDS_PAST_ENOUGH = 1.0
+"""A child that ends by itself within these gives a whole answer, and a worker is not lost."""
 
-Stop = Literal["replied", "exited", "timed out", "cancelled"]
+Stop = Literal["replied", "exited", "timed out", "cancelled", "far enough"]
+_ENDINGS = {"timed out": Ending.TIMED_OUT, "cancelled": Ending.CANCELLED, "far enough": Ending.PASSED}
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,7 @@ class ChildOutput:
     signal: str | None = None
 
     def outcome(self, stage: str) -> Outcome:
-        stopped = {"timed out": Ending.TIMED_OUT, "cancelled": Ending.CANCELLED}.get(self.ending)
-        ending = stopped or (Ending.PASSED if self.exit_code == 0 else Ending.FAILED)
+        ending = _ENDINGS.get(self.ending) or (Ending.PASSED if self.exit_code == 0 else Ending.FAILED)
         return Outcome(ending, stage, self.log, self.seconds, self.signal, exit_code=self.exit_code)
 
 
@@ -88,22 +90,29 @@ class Child:
             while rest:
                 rest = rest[os.write(self._process.stdin.fileno(), rest) :]
 
-    def listen(self, timeout: float | None = None, cancel: Event | None = None, grace: float = 0) -> ChildOutput:
-        """Reads until a reply or the end. The child is killed at the timeout, or `grace` seconds after `cancel`."""
+    def listen(
+        self, timeout: float | None = None, cancel: Event | None = None, grace: float = 0, enough: bytes | None = None
+    ) -> ChildOutput:
+        """Reads until a reply or the end.
+
+        The child is killed at the timeout, `grace` seconds after `cancel`, or soon after it has printed `enough`.
+        """
         started = time.monotonic()
-        deadline = float("inf") if timeout is None else started + timeout
-        give_up = float("inf")
-        log = BoundedLog()
+        deadlines: dict[Stop, float] = {"timed out": float("inf") if timeout is None else started + timeout}
+        log, recent = BoundedLog(), b""
         poller = _poller(self._output, self._exited)
         ending: Stop = "exited"
         reply = self._take_reply(b"", log)
         while reply is None:
             now = time.monotonic()
             if cancel and cancel.is_set():
-                give_up = min(give_up, now + grace)
-            wait = min(deadline - now, give_up - now, CANCEL_CHECK_SECONDS if cancel else 60)
+                deadlines.setdefault("cancelled", now + grace)
+            if enough and enough in recent:
+                deadlines.setdefault("far enough", now + _SECONDS_PAST_ENOUGH)
+            due = min(deadlines, key=deadlines.__getitem__)
+            wait = min(deadlines[due] - now, CANCEL_CHECK_SECONDS if cancel else 60)
             if wait <= 0:
-                ending = "timed out" if now >= deadline else "cancelled"
+                ending = due
                 break
             ready = dict(poller.poll(wait * 1000))
             if self._exited in ready:
@@ -112,6 +121,8 @@ class Child:
                 data = os.read(self._output, _CHUNK_BYTES)
                 if not data:
                     poller.unregister(self._output)
+                if enough:
+                    recent = recent[-len(enough) :] + data
                 reply = self._take_reply(data, log)
         seconds = time.monotonic() - started
         if reply is None:
@@ -210,14 +221,20 @@ class Commands:
         self._closed = False
         self._lock = threading.Lock()
 
-    def run(self, argv: Sequence[str], timeout: float | None = None, cancel: Event | None = None) -> ChildOutput:
+    def run(
+        self,
+        argv: Sequence[str],
+        timeout: float | None = None,
+        cancel: Event | None = None,
+        enough: bytes | None = None,
+    ) -> ChildOutput:
         with self._lock:
             if self._closed or (cancel and cancel.is_set()):
                 return ChildOutput("cancelled", "", 0)
             child = self._spawn(argv)
             self._running.add(child)
         try:
-            return child.listen(timeout, cancel)
+            return child.listen(timeout, cancel, enough=enough)
         finally:
             child.close()
             with self._lock:

@@ -11,7 +11,7 @@ from typing import Any
 
 from trtbisect.builders import capacity
 from trtbisect.builders.abilities import Abilities, honour
-from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, ParsedTensor, Request, Toolchain
+from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, ParsedTensor, Request, Shortcut, Toolchain
 from trtbisect.builders.host import LOCAL, Host
 from trtbisect.builders.pool import Pool
 from trtbisect.builders.process import ChildOutput
@@ -65,7 +65,7 @@ class PythonBuilder(Builder):
         # Neither a garbled reply nor an end before the model was opened says anything about the model.
         if output.ending == "replied" or (output.ending == "exited" and not marked):
             return replace(outcome, ending=Ending.NO_ANSWER)
-        return replace(outcome, ending=Ending.FAILED) if outcome.passed else outcome
+        return replace(outcome, ending=Ending.FAILED) if output.exit_code == 0 else outcome
 
     def parsed_tensors(self, model: Path, settings: Settings) -> dict[str, ParsedTensor]:
         _, reply = self._ask(Request(model, settings, _PARSE_TIMEOUT), "tensors", None)
@@ -79,6 +79,10 @@ class PythonBuilder(Builder):
     def lanes(self, jobs: int, small: bool = False) -> int:
         """Builds on one GPU take turns to time their kernels."""
         return min(jobs, len(self._pool.preferred_devices())) if self._pool.gpus() else jobs
+
+    def shortcuts(self) -> set[Shortcut]:
+        """On TensorRT-RTX a timing cache has no effect, and makes the build need a GPU."""
+        return {"early stop", "timing cache"} if self._pool.facts()["product"] == "TensorRT" else {"early stop"}
 
     def warm(self, jobs: int) -> None:
         self._pool.warm(jobs)
@@ -101,13 +105,14 @@ class PythonBuilder(Builder):
                 "verbose": request.verbose,
                 "inputs": request.inputs and os.path.abspath(request.inputs),
                 "outputs": request.outputs and os.path.abspath(request.outputs),
+                "timing_cache": request.timing_cache and os.path.abspath(request.timing_cache),
             }
             # Killing costs a new worker, so a build that nobody needs gets that long to end by itself.
-            output, reply = worker.ask(message, request.timeout, cancel, grace=self._pool.start_seconds)
+            output, reply = worker.ask(message, request.timeout, cancel, self._pool.start_seconds, request.enough)
             if "fault" in reply:
                 raise EnvironmentFault(reply["fault"])
             on_gpu = bool(self._pool.gpus())
-            crashed = output.ending in ("exited", "timed out") or _has_cuda_error(output.log, on_gpu)
+            crashed = output.ending in ("exited", "timed out", "far enough") or _has_cuda_error(output.log, on_gpu)
             if "passed" in reply and not crashed:
                 growth = reply["resident_mib"] - worker.resident_mib_at_start
                 reusable = growth < (_GROWTH_MIB_ON_GPU if on_gpu else _GROWTH_MIB)

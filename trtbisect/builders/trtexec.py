@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trtbisect.builders import capacity
 from trtbisect.builders.abilities import Abilities, honour
-from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Toolchain
+from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Shortcut, Toolchain
 from trtbisect.builders.host import LOCAL, Host
 from trtbisect.builders.process import Commands, last_line
 from trtbisect.builders.worker.facts import dotted_version
@@ -85,7 +85,7 @@ class TrtexecBuilder(Builder):
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
         if problem := releases.what_trtexec_cannot_say(request.settings, self.toolchain().version):
             return Outcome(Ending.NO_ANSWER, "setup", f"[E] {problem}\n", 0)
-        output = self._commands.run(self._command(request), request.timeout, cancel)
+        output = self._commands.run(self._command(request), request.timeout, cancel, request.enough)
         log = output.log
         if "Static model does not take explicit shapes" in log and request.settings.shapes:
             return self.build(replace(request, settings=replace(request.settings, shapes=())), cancel)
@@ -109,6 +109,10 @@ class TrtexecBuilder(Builder):
     def lanes(self, jobs: int, small: bool = False) -> int:
         """A small build is mostly trtexec's start, which overlaps. Larger ones take turns to time their kernels."""
         return jobs if small or not self._gpu_mib else 1
+
+    def shortcuts(self) -> set[Shortcut]:
+        """No timing cache: trtexec saves it only after a pass, and starts a second builder for that."""
+        return {"early stop"}
 
     def close(self) -> None:
         self._commands.close()

@@ -34,11 +34,12 @@ class Worker:
         timeout: float | None,
         cancel: threading.Event | None = None,
         grace: float = 0,
+        enough: bytes | None = None,
     ) -> tuple[ChildOutput, WorkerMessage]:
         """The reply is empty if there was none or it was garbled."""
         if request:
             self.child.send(json.dumps(request).encode())
-        output = self.child.listen(timeout, cancel, grace)
+        output = self.child.listen(timeout, cancel, grace, enough)
         try:
             reply = json.loads(output.reply)
         except ValueError:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtbisect.bisect.reduction import Reduction, Strictness, Superseded
+from trtbisect.bisect.shortcut import shortcut_for
 from trtbisect.builders.base import Ending
 from trtbisect.failure.model import Failure
 from trtbisect.graph.weights import external_bytes
 from trtbisect.isolate.machine_check import MachineCheck
 from trtbisect.isolate.repro import Repro, passes_to_trust_at
-from trtbisect.isolate.search import locate, minimize
+from trtbisect.isolate.search import locate, minimize, narrow_down
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.scheduler import Pending, Trials
 from trtbisect.trials.verdict import Trial, Verdict
@@ -72,15 +73,18 @@ class Isolation:
         def announce(state: Reduction) -> None:
             on_improvement(_best_of(state))
 
-        for strictness in self._strictness_levels(start, baseline):
+        shortcut = shortcut_for(baseline, self.trials.builder.shortcuts())
+        for level, strictness in enumerate(self._strictness_levels(start, baseline)):
             reduction = Reduction(self.trials, start, baseline.failure, strictness, on_improvement=announce)
+            if shortcut and not level:
+                narrow_down(reduction, shortcut)
             repro = self._confirm(reduction, self._reduce(reduction), save)
             if repro.confirmed:
                 break
         return repro
 
     def _strictness_levels(self, start: Candidate, baseline: Trial) -> list[Strictness]:
-        """Shortcuts first. Each later entry is for when the result of the one before could not be confirmed."""
+        """The quickest first. Each later entry is for when the result of the one before could not be confirmed."""
         if baseline.outcome.ending is Ending.TIMED_OUT:
             return [Strictness(self._hang_limit(start, share), self.repeats) for share in (_FIRST_SHARE, 1 / 4, 1)]
         limit = min(self.trials.timeout or math.inf, _generous(baseline.outcome.seconds))

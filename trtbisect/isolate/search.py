@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from trtbisect.bisect.reduction import Reduction
+from trtbisect.bisect.shortcut import Misled, TakenShortcut
 from trtbisect.isolate.machine_check import MachineCheck
 from trtbisect.isolate.minimality import last_sweep
 from trtbisect.strategies import blame, bypass, control_flow, cuts, operands, settings, shapes, windows
@@ -42,18 +44,34 @@ def locate(reduction: Reduction) -> None:
     _apply(reduction, _LOCATE)
 
 
+def narrow_down(reduction: Reduction, shortcut: TakenShortcut) -> None:
+    """Deletes what it can by the shortcut. Whatever that has missed, the search without it finds."""
+    reduction.shortcut = shortcut
+    with suppress(Misled):
+        locate(reduction)
+        _delete(reduction)
+    reduction.shortcut = None
+
+
 def minimize(reduction: Reduction, machine: MachineCheck) -> bool:
     """Returns whether the last round, which changed nothing, had a verdict on the deletion of every node."""
     while True:
+        _delete(reduction)
         start = reduction.best
-        _apply(reduction, _DELETE)
-        if reduction.graph.node_count < start.graph.node_count:
-            locate(reduction)
-            continue
         _apply(reduction, _POLISH)
         is_proven = last_sweep(reduction, machine)
         if reduction.best is start:
             return is_proven
+
+
+def _delete(reduction: Reduction) -> None:
+    while True:
+        start = reduction.best
+        _apply(reduction, _DELETE)
+        if reduction.best is start:
+            return
+        if reduction.graph.node_count < start.graph.node_count:
+            locate(reduction)
 
 
 def _apply(reduction: Reduction, strategies: list[Strategy]) -> None:

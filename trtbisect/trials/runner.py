@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import threading
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request
+from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request, Shortcut
 from trtbisect.errors import RefusedFlag
 from trtbisect.graph.index import Graph
 from trtbisect.trials.candidate import Candidate
@@ -41,6 +41,7 @@ class Conditions:
     goal: Goal = "build"
     verbose: bool = False
     fresh: bool = False
+    shortcut: Shortcut | None = None
     alone: bool = False
     path: Path | None = None
     """A file that already holds the lowered candidate."""
@@ -61,6 +62,10 @@ class TrialRunner:
         written = graph.store.folder / f"candidate{next(self._serial)}.onnx"
         model = how.path or graph.file or written
         request = Request(model, candidate.settings, how.timeout, how.goal, how.verbose, how.fresh)
+        if how.shortcut == "early stop":
+            request = replace(request, stops_early=True)
+        elif how.shortcut == "timing cache":
+            request = replace(request, timing_cache=graph.store.folder / "timing.cache")
 
         def build() -> Trial:
             check = how.engine_check

@@ -112,23 +112,17 @@ class Trials:
         tools, criteria = self.toolchain, self.engine_check.criteria if self.engine_check else self.criteria
         context = (self._programs, tools.name, tools.driver, tools.gpus, sorted(tools.libraries), criteria)
         key = hashlib.sha256(repr((candidate.digest, how.goal, how.verbose, context, files)).encode()).hexdigest()
-        pending = self._pending.get((key, attempt))
-        if pending and pending.answers(timeout) and (self._recalls or attempt or key not in self._recalled):
-            return pending
+        known = self._known(candidate, key, attempt, how)
+        if how.shortcut and not known:
+            key = f"{key} {how.shortcut}"  # Its answer must never stand for a build like the user's.
+            known = self._known(candidate, key, attempt, how)
+        if known:
+            return known
+        if not attempt:
+            self._recalled.discard(key)
         cancel = threading.Event()
-        future: Future[Trial] = Future()
-        stored = self.journal.find(key, timeout) if self._recalls and not attempt else None
-        is_fresh = how.fresh
-        if stored and _is_lasting(trial := Trial.of(stored, candidate.graph.names)):
-            is_fresh = False
-            self.meter.count_reuse()
-            self._recalled.add(key)
-            future.set_result(trial)
-        else:
-            if not attempt:
-                self._recalled.discard(key)
-            future = self._threads.submit(self._run, candidate, how, None if attempt else key, self.meter.phase, cancel)
-        self._pending[key, attempt] = pending = Pending(future, cancel, timeout, is_fresh)
+        future = self._threads.submit(self._run, candidate, how, None if attempt else key, self.meter.phase, cancel)
+        self._pending[key, attempt] = pending = Pending(future, cancel, timeout, how.fresh)
         return pending
 
     def build(self, candidate: Candidate, **conditions: Any) -> Trial:
@@ -166,6 +160,21 @@ class Trials:
     def close(self) -> None:
         self._end_builds()
         self.journal.close()
+
+    def _known(self, candidate: Candidate, key: str, attempt: str, how: Conditions) -> Pending | None:
+        """The same build of this run, or else of an earlier one."""
+        pending = self._pending.get((key, attempt))
+        if pending and pending.answers(how.timeout) and (self._recalls or attempt or key not in self._recalled):
+            return pending
+        stored = self.journal.find(key, how.timeout) if self._recalls and not attempt else None
+        if not (stored and _is_lasting(trial := Trial.of(stored, candidate.graph.names))):
+            return None
+        self.meter.count_reuse()
+        self._recalled.add(key)
+        future: Future[Trial] = Future()
+        future.set_result(trial)
+        self._pending[key, attempt] = pending = Pending(future, threading.Event(), how.timeout, is_fresh=False)
+        return pending
 
     def _end_builds(self) -> None:
         self.abandon()

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from trtbisect.builders.base import Ending, Outcome
+from trtbisect.builders.base import TIMING_BEGINS, Ending, Outcome
 from trtbisect.failure.identity import identity
 from trtbisect.failure.model import MEMORY_KINDS, Failure
 from trtbisect.failure.reader import read_failure
@@ -32,15 +32,15 @@ class Trial:
     """Those of the model that failed."""
     refusal: str | None = None
     """Why the builder's program would not even try."""
+    failed_after_timing_began: bool = False
 
     @staticmethod
     def of(outcome: Outcome, names: Collection[str] = ()) -> Trial:
         if outcome.ending in (Ending.PASSED, Ending.CANCELLED, Ending.NO_ANSWER):
             return Trial(outcome, None)
         observed = {"stage": outcome.stage, "signal": outcome.signal, "crash_site": outcome.crash_site}
-        return Trial(
-            outcome, read_failure(outcome.log, **observed, timed_out=outcome.ending is Ending.TIMED_OUT), names
-        )
+        failure = read_failure(outcome.log, **observed, timed_out=outcome.ending is Ending.TIMED_OUT)
+        return Trial(outcome, failure, names, failed_after_timing_began=TIMING_BEGINS in outcome.log)
 
     @property
     def machine_fault(self) -> Failure | None:

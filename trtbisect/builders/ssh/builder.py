@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from trtbisect.builders.base import Builder, Ending, Outcome, ParsedTensor, Request, Toolchain
+from trtbisect.builders.base import Builder, Ending, Outcome, ParsedTensor, Request, Shortcut, Toolchain
 from trtbisect.builders.host import Host
 from trtbisect.builders.ssh.link import Link
 from trtbisect.builders.ssh.remote_host import RemoteHost
@@ -107,6 +107,9 @@ class SshBuilder(Builder):
 
     def lanes(self, jobs: int, small: bool = False) -> int:
         return self._on_board(lambda connection: connection.builder.lanes(jobs, small))
+
+    def shortcuts(self) -> set[Shortcut]:
+        return self._on_board(lambda connection: connection.builder.shortcuts())
 
     def warm(self, jobs: int) -> None:
         self._jobs = jobs

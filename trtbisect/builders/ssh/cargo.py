@@ -58,6 +58,7 @@ class Cargo:
                 settings=settings,
                 inputs=request.inputs and inputs,
                 outputs=request.outputs and outputs,
+                timing_cache=request.timing_cache and Path(self._folder, request.timing_cache.name),
             )
         finally:
             with self._lock:

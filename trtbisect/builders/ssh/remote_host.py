@@ -93,8 +93,10 @@ class _RemoteChild(Child):
         variables = (f"{MARK}={self._mark}", f"TMPDIR={host.folder}")
         self.send(os.fsencode(line("exec", "env", *variables, "sh", "-c", _LAUNCHER, str(number), *argv)))
 
-    def listen(self, timeout: float | None = None, cancel: Event | None = None, grace: float = 0) -> ChildOutput:
-        output = super().listen(timeout, cancel, grace)
+    def listen(
+        self, timeout: float | None = None, cancel: Event | None = None, grace: float = 0, enough: bytes | None = None
+    ) -> ChildOutput:
+        output = super().listen(timeout, cancel, grace, enough)
         if output.ending == "exited" and (self._is_cut_off() or output.signal in _SHUTDOWN_SIGNALS):
             self._host.broken_by = last_line(output.log) or "The connection was closed."
         return replace(output, log=output.log.split(_STARTED, 1)[-1])

@@ -221,4 +221,7 @@ class Session:
         set_layer_output_types(self.trt, network, settings)
         set_layer_options(self.trt, network, config, settings)
         _calibrator = set_int8_ranges(self.trt, network, config, settings)
+        return self.serialize(network, config)
+
+    def serialize(self, network: Any, config: Any) -> Any:
         return self.builder.build_serialized_network(network, config)

@@ -15,6 +15,7 @@ from .build import Session, SetupError, import_tensorrt, keep_output_in_order, s
 from .configure import members
 from .crash import report_crashes
 from .network import network_inputs, network_layers
+from .timings import CachingSession
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def main() -> None:
         reply(gpus=facts.gpus())  # Early, so that the other workers need not wait for this one's builder.
     try:
         trt, passed_over = import_tensorrt()
-        session = Session(trt)
+        session = CachingSession(trt)
         reply(facts={**facts.describe(session), "passed_over": passed_over} if describe else None)
         for line in requests:
             reply(**answer(session, json.loads(line)))
@@ -64,8 +65,8 @@ def main() -> None:
     os._exit(0)  # TensorRT's destructors are slow and can crash.
 
 
-def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
-    session.stage = "setup"
+def answer(session: CachingSession, request: dict[str, Any]) -> dict[str, Any]:
+    session.stage, session.timing_cache = "setup", request.get("timing_cache")
     session.set_verbose(request["verbose"])
     session.load_plugins(request["settings"])
     try:

@@ -41,7 +41,7 @@ def sweep_conformance(groups: int = 20, keep: Path | None = None) -> Conformance
     """Uses this interpreter's TensorRT. `keep` is a new folder for the models and the sweep's output."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = keep or Path(temporary)
-        _write_models(folder / "zoo")
+        write_models(folder / "zoo")
         (folder / "sweep.toml").write_text(_MANIFEST.format(groups=groups))
         starts: dict[str, tuple[float, float]] = {}
 
@@ -76,7 +76,7 @@ def sweep_conformance(groups: int = 20, keep: Path | None = None) -> Conformance
         )
 
 
-def _write_models(zoo: Path) -> None:
+def write_models(zoo: Path) -> None:
     zoo.mkdir(parents=True)
     with warnings.catch_warnings():
         # The cases compute their expected outputs, with overflows on purpose.

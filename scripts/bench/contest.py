@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,11 +49,11 @@ class Contest:
             raise RuntimeError(f"{self.model} does not fail for its cause:\n{result.stdout[-2000:]}")
         return seconds
 
-    def trtbisect(self, *extra: str, shapes: bool = True, trtexec: str | None = None) -> Score:
+    def trtbisect(self, *extra: str, shapes: bool = True) -> Score:
         flags = [*self.case.flags, *(shape_flags(onnx.load(self.model, load_external_data=False)) if shapes else [])]
-        output = self.folder / "trtbisect"
-        builder = f"--trtexec={trtexec}" if trtexec else f"--python={self.python}"
-        command = [sys.executable, "-m", "trtbisect", str(self.model), *flags, builder]
+        output = Path(tempfile.mkdtemp(dir=self.folder))
+        builder = [] if any(flag.startswith("--trtexec=") for flag in extra) else [f"--python={self.python}"]
+        command = [sys.executable, "-m", "trtbisect", str(self.model), *flags, *builder]
         seconds, result = timed([*command, "-o", str(output), *extra])
         if result.returncode:
             print(result.stdout, file=sys.stderr)

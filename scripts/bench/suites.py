@@ -173,17 +173,19 @@ SUITES = {
 def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
     columns = ["Case (planted)", "Floor s", "Nodes", "Builds", "Seconds"]
     head(*columns, *(["Polygraphy nodes", "Builds", "Seconds", "Speed-up"] if setup.with_polygraphy else []))
-    exact, speedups, jobs = True, [], [f"--jobs={setup.jobs}"] * bool(setup.jobs)
+    exact, speedups = True, []
+    variants = {"": [], **({f"--jobs {setup.jobs}": [f"--jobs={setup.jobs}"]} if setup.jobs else {})}
+    variants |= {"--trtexec": [f"--trtexec={setup.trtexec}"]} if setup.trtexec else {}
     for name, case, model in entries:
         with _contest(setup, case, model) as contest:
-            floor, ours = contest.floor(), contest.trtbisect("--no-workarounds", *jobs, trtexec=setup.trtexec)
+            floor = contest.floor()
+            scores = {label: contest.trtbisect("--no-workarounds", *flags) for label, flags in variants.items()}
+            theirs = contest.polygraphy() if setup.with_polygraphy else None
+        for label, ours in scores.items():
             exact &= ours.nodes is not None and ours.nodes <= case.nodes
-            cells = [f"`{name}` ({case.nodes})", f"{floor:.1f}", str(ours)]
-            if setup.with_polygraphy:
-                theirs = contest.polygraphy()
-                speedups.append(theirs.seconds / ours.seconds)
-                cells += [str(theirs), f"{speedups[-1]:.1f}"]
-        row(*cells)
+            title = f"with `{label}`" if label else f"`{name}` ({case.nodes})"
+            row(title, f"{floor:.1f}", ours, *([theirs, f"{theirs.seconds / ours.seconds:.1f}"] if theirs else []))
+        speedups += [theirs.seconds / scores[""].seconds] if theirs else []
     if speedups:
         print(f"\nSpeed-up: geometric mean {statistics.geometric_mean(speedups):.1f}, least {min(speedups):.1f}.")
     return exact

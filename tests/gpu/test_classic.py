@@ -1,7 +1,5 @@
 """The failures of models/cases.py that need classic TensorRT 8.5."""
 
-import subprocess
-
 import onnx
 import pytest
 
@@ -11,11 +9,7 @@ from models.haystack import haystack
 
 
 @pytest.fixture
-def reduce(tmp_path, gpu_python):
-    version = subprocess.check_output([gpu_python, "-c", "import tensorrt; print(tensorrt.__version__)"], text=True)
-    if not version.startswith("8.5."):
-        pytest.skip("these models fail on TensorRT 8.5")
-
+def reduce(tmp_path, gpu_python, on_8_5):
     def start(name, **options):
         onnx.save(haystack([name], blocks=10, seed=7), tmp_path / "model.onnx")
         result = trtbisect.reduce(

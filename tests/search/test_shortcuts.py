@@ -51,20 +51,19 @@ def test_a_large_repro_is_proven_without_them(tmp_path):
     assert all(culprits - {name} in plain for name in culprits) and plain.count(culprits) >= 4
 
 
-@pytest.mark.parametrize("jobs", [1, 3])
-@pytest.mark.parametrize(("instead", "most_wasted"), [(False, 8), (NO_CUDNN, 3)], ids=["hides", "aborts"])
-def test_one_that_misleads_is_soon_dropped(instead, most_wasted, jobs, tmp_path):
+@pytest.mark.parametrize(("instead", "most_wasted"), [(False, 8), (NO_CUDNN, 1)], ids=["hides", "aborts"])
+def test_one_that_misleads_is_soon_dropped(instead, most_wasted, tmp_path):
     def fails(model, request):
         return instead if is_quick(request) else is_planted(model, request) and IN_TIMING
 
-    assert 0 < sum(is_quick(request) for _, request in reduced(fails, tmp_path, jobs=jobs)) <= most_wasted
+    assert 0 < sum(is_quick(request) for _, request in reduced(fails, tmp_path)) <= most_wasted
 
 
 def test_one_that_hides_the_failure_only_in_parts(tmp_path):
     def fails(model, request):
         return is_planted(model, request) and not (is_quick(request) and len(model.graph.node) < 30) and IN_TIMING
 
-    reduced(fails, tmp_path)
+    reduced(fails, tmp_path, jobs=3)
 
 
 def test_one_that_makes_the_failure_up(tmp_path):

@@ -13,7 +13,7 @@ from trtbisect.bisect.shortcut import shortcut_for
 from trtbisect.builders.base import Ending
 from trtbisect.failure.model import Failure
 from trtbisect.graph.weights import external_bytes
-from trtbisect.isolate.machine_check import MachineCheck
+from trtbisect.isolate.machine_check import MachineCheck, moments_around
 from trtbisect.isolate.repro import Repro, passes_to_trust_at
 from trtbisect.isolate.search import locate, minimize, narrow_down
 from trtbisect.trials.candidate import Candidate
@@ -52,7 +52,7 @@ class Isolation:
                 minimize(reduction, self.machine)
                 if not external_bytes(reduction.graph.model, reduction.graph.store.folder):
                     with self.trials.meter.during("confirm"):
-                        before, after = self._moments(reduction, 0)
+                        before, after = moments_around(reduction.best, 0)
                         reduction.wait_for_any([self.machine.start_control(reduction.failure, before).future])
                         reduction.wait_for_any([self._confirmation(reduction, 0, None).future])
                         reduction.wait_for_any([self.machine.start_control(reduction.failure, after).future])
@@ -78,7 +78,7 @@ class Isolation:
             reduction = Reduction(self.trials, start, baseline.failure, strictness, on_improvement=announce)
             if shortcut and not level:
                 narrow_down(reduction, shortcut)
-            repro = self._confirm(reduction, self._reduce(reduction), save)
+            repro = self._reduce(reduction, save)
             if repro.confirmed:
                 break
         return repro
@@ -94,12 +94,17 @@ class Isolation:
         timeout, nodes = self.trials.timeout or math.inf, start.graph.node_count
         return lambda candidate: min(timeout, max(1, timeout * share) + timeout * candidate.graph.node_count / nodes)
 
-    def _reduce(self, reduction: Reduction) -> Repro:
+    def _reduce(self, reduction: Reduction, save: Callable[[Candidate], Path | None]) -> Repro:
         locate(reduction)
         minimal = minimize(reduction, self.machine)
-        self.machine.start_early(failure := _best_of(reduction).failure)
+        path = save(saved := reduction.best)
         if self.trials.jobs > 1:
-            self.machine.start_control(failure, self._moments(reduction, 0)[0])
+            with self.trials.meter.during("confirm"):
+                self._start_confirming(reduction, 0, path)
+        repro = self._repeat(reduction, minimal)
+        return self._confirm(reduction, repro, path if repro.case is saved else save(repro.case))
+
+    def _repeat(self, reduction: Reduction, minimal: bool) -> Repro:
         failed, attempts = self._sample(reduction, _sample_size(reduction))
         if failed < attempts:
             # Flaky, so the passes so far proved nothing.
@@ -121,23 +126,21 @@ class Isolation:
         verdicts = [verdict for verdict in map(reduction.target.judge, trials) if verdict is not Verdict.NONE]
         return verdicts.count(Verdict.FAILS), len(verdicts)
 
-    def _confirm(self, reduction: Reduction, repro: Repro, save: Callable[[Candidate], Path | None]) -> Repro:
+    def _confirm(self, reduction: Reduction, repro: Repro, path: Path | None) -> Repro:
         """One matching failure is proof, so a flaky case gets as many tries as its last sweep did."""
-        path = save(repro.case)
         with self.trials.meter.during("confirm"):
             for number in range(reduction.strictness.repeats):
-                # A builder that crashes on everything for a while confirms any crash, but not between two passes.
-                before, after = self._moments(reduction, number)
-                self.machine.require_control(repro.failure, before)
-                trial = self.trials.result(self._confirmation(reduction, number, path))
-                self.machine.require_control(repro.failure, after)
+                trial = self.trials.result(self._start_confirming(reduction, number, path))
+                self.machine.require_control(repro.failure, moments_around(reduction.best, number)[1])
                 repro = replace(repro, log=trial.outcome.log, attempts=repro.attempts + 1)
                 if failure := reduction.target.met_by(trial):
                     return replace(repro, failure=failure, confirmed=True, failed=repro.failed + 1)
         return replace(repro, minimal=False)
 
-    def _moments(self, reduction: Reduction, number: int) -> list[str]:
-        return [f"{side} confirm {number} {reduction.best.digest}" for side in ("before", "after")]
+    def _start_confirming(self, reduction: Reduction, number: int, path: Path | None) -> Pending:
+        """A builder that crashes on everything for a while confirms any crash, but not between two passes."""
+        self.machine.require_control(_best_of(reduction).failure, moments_around(reduction.best, number)[0])
+        return self._confirmation(reduction, number, path)
 
     def _confirmation(self, reduction: Reduction, number: int, path: Path | None) -> Pending:
         attempt = f"confirm {number}"

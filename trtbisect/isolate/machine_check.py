@@ -17,6 +17,11 @@ from trtbisect.trials.verdict import Target, Trial
 _JOBS_TO_SPARE = 4
 
 
+def moments_around(case: Candidate, number: int) -> list[str]:
+    """Those of the controls before and after the confirmation of that number."""
+    return [f"{side} confirm {number} {case.digest}" for side in ("before", "after")]
+
+
 class MachineCheck:
     """Each check raises EnvironmentFault when the machine is at fault."""
 
@@ -40,10 +45,12 @@ class MachineCheck:
             # An unstable card makes any candidate fail this way, so each step needs builds that pass.
             self._require_canaries(self._trials.goal, f"control {next(self._controls)}")
         elif self._trials.lanes >= _JOBS_TO_SPARE:
-            self.start_early(failure)
+            list(self._start(self._goal_for(failure)))
 
-    def start_early(self, failure: Failure) -> None:
-        """The canaries build beside other work, and are awaited last."""
+    def expect_confirmation(self, failure: Failure, case: Candidate) -> None:
+        """The canaries that it needs build beside other work, and are awaited later."""
+        if self._trials.jobs > 1:
+            self.start_control(failure, moments_around(case, 0)[0])
         if self._trials.jobs >= _JOBS_TO_SPARE:
             list(self._start(self._goal_for(failure)))
 

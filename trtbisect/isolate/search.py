@@ -29,6 +29,8 @@ _DELETE: list[Strategy] = [
     ("operands", operands.shorten_variadics),
 ]
 _POLISH: list[Strategy] = [
+    # First, because each step that misses has to be tried again after any that hits.
+    ("shapes", shapes.shrink_all_at_once),
     ("cuts", cuts.drop_idle_inputs),
     ("cuts", cuts.drop_outputs),
     ("bypass", bypass.bypass_nodes),

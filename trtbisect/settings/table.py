@@ -241,6 +241,10 @@ class Settings:
             if not other_options.is_for_every_build(word):
                 yield self.passing_on(word.__ne__)
 
+    def bare(self) -> Settings:
+        """With every choice undone."""
+        return next((fewer.bare() for fewer in self.resets()), self)
+
     def _mapped(self, names: str, change: Callable[[Any], Any]) -> Settings:
         return replace(self, **{name: change(value) for name, flag, value in self.given() if flag.names == names})
 

@@ -41,9 +41,10 @@ def shrink_all_at_once(reduction: Reduction) -> None:
     if not (is_one_step or kind in ("timeout", "limit", "workspace", *MEMORY_KINDS) or _is_about_sizes(reduction)):
         for size in sizes:
             graph = shrink(graph, size, 1) or graph
-        if graph is not reduction.graph:
-            smallest = reduction.best.with_graph(graph)
-            reduction.attempt(smallest.with_settings(canary_settings(smallest.settings)), must_run=True)
+        smallest = reduction.best.with_graph(graph)
+        # Without the flags that choose libraries, a half-installed host builds nothing.
+        fewest = (smallest.settings.bare(), canary_settings(smallest.settings))
+        reduction.first(map(smallest.with_settings, fewest), must_run=True)
 
 
 def shrink_sizes(reduction: Reduction) -> None:

@@ -60,9 +60,7 @@ def test_the_repro_fails_and_the_workarounds_pass(
     repro, *workarounds = COMMAND.findall((out / "issue.md").read_text())
     places = [(repro, out), (COMMAND.findall(summary.stdout)[-1], tmp_path), *((line, out) for line in workarounds)]
     with ThreadPoolExecutor() as threads:
-        failed, *passed = threads.map(
-            lambda line, folder: run(["bash", "-c", f"{line}; exit"], folder), *zip(*places, strict=False)
-        )
+        failed, *passed = threads.map(lambda place: run(["bash", "-c", f"{place[0]}; exit"], place[1]), places)
     print(*places, sep="\n")
     assert failed.returncode and re.search(cause, failed.stdout), failed.stdout[-2000:]
     for result in passed:

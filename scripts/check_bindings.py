@@ -140,7 +140,6 @@ def exercise(module: str) -> None:
     library = next(path for path in build.mapped_files() if "/libm" in path)
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
         session.set_verbose(False)
-        serve.warm_up(session)
         session.timing_cache = os.path.join(ROOT, "no such folder", "timing.cache")
         for flags in (*simple, *re.split("[;\n]", COMMANDS.strip())):
             try:

@@ -96,7 +96,7 @@ class Pipeline:
             self._examine_machine()
 
         def on_improvement(repro: Repro) -> None:
-            machine.control(repro.failure)
+            machine.control(repro)
             self._results.checkpoint(repro)
 
         self._results.checkpoint(Repro(start, failure))

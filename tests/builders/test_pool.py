@@ -167,13 +167,13 @@ def test_workers_that_stop_starting_are_the_environments_fault_until_they_start_
     assert rig.build().passed
 
 
-def test_on_a_gpu_spares_warm_up_except_one_and_the_dead_are_replaced(rig):
+def test_on_a_gpu_spares_wait_without_building_and_the_dead_are_replaced(rig):
     rig = rig(gpus="A")
     rig.builder.warm(2)
     eventually(lambda: [worker.state for worker in rig.builder._pool._workers] == ["idle"] * 4)
-    (untouched,) = set(rig.pids("start")) - set(rig.pids("build"))
-    assert pid(rig.build("abort")) != untouched
-    assert pid(rig.build(fresh=True)) == untouched
+    spares = rig.pids("start")
+    assert not rig.pids("build")
+    assert len({pid(rig.build("abort")), pid(rig.build()), pid(rig.build(fresh=True))}.intersection(spares)) == 3
     eventually(lambda: len(rig.pids("start")) >= 5)
     assert re.search(r"supports CUDA 11.2, but this TensorRT uses CUDA 1\d", rig.builder.toolchain().warnings[0])
 

@@ -3,14 +3,18 @@
 import os
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import onnx
 import pytest
 
 from models.haystack import haystack
+from models.kernels import KERNELS
+from models.resnets import resnet18_with_a_crash
 from tests.builders.support import script
-from tests.fake import FakeBuilder, has, ops, reduce_with
+from tests.fake import FakeBuilder, has, ops, reduce_with, repro_of
 from trtbisect.builders import capacity
+from trtbisect.builders.base import Ending, Outcome
 from trtbisect.builders.choose import open_builder
 
 FAULT = has("/blocks.1/Softmax_31")
@@ -43,7 +47,9 @@ class OneGpu(FakeBuilder):
 def test_on_one_gpu_no_guess_builds_beside_a_large_model(tmp_path, overlaps_small):
     builder = OneGpu(overlaps_small)
     assert reduce_with(builder, haystack([], 2), tmp_path, jobs=4).report["repro"]["nodes"] == 1
-    assert max(map(max, builder.together)) <= (8 if overlaps_small else 1)
+    assert max(map(max, builder.together)) <= 8
+    # Each canary has one node.
+    assert any(sizes[-2] > 1 for sizes in builder.together) == overlaps_small
 
 
 def test_the_bundle_is_announced_before_the_diagnosis_and_a_workaround_once_verified(tmp_path):
@@ -93,3 +99,44 @@ def test_trtexec_overlaps_as_many_small_builds_as_the_gpu_holds(tmp_path, monkey
     monkeypatch.setattr(capacity, "available_mib", lambda: 1 << 17)
     with closing(open_builder(trtexec=script(tmp_path / "trtexec", "echo '[TensorRT v8503] --onnx'"))) as builder:
         assert (builder.default_jobs(), (builder.lanes(4), builder.lanes(4, small=True))) == (jobs, lanes)
+
+
+def pair_that_fails_above_size_1(model, request):
+    is_wide = any(dim.dim_value > 1 for value in model.graph.input for dim in value.type.tensor_type.shape.dim)
+    return ops(model).count("Or") and ops(model).count("Cast") and is_wide
+
+
+def test_one_build_drops_all_settings_and_sizes_even_if_size_1_is_too_small(tmp_path):
+    builder = FakeBuilder(pair_that_fails_above_size_1)
+    result = reduce_with(builder, KERNELS["or_with_constant"](), tmp_path, ["--fp16", "--refit", "--noTF32"])
+    assert (result.report["repro"]["flags"], result.report["repro"]["minimal"]) == ([], True)
+    assert {len(request.settings.flags()) for _, request in builder.built} == {3, 0}
+
+
+def test_where_builds_are_slow_idle_lanes_take_the_next_steps_and_the_result_is_the_same(tmp_path):
+    polish_began = threading.Event()
+
+    class Slow(FakeBuilder):
+        def build(self, request, cancel=None):
+            kinds = ops(onnx.load(request.model))
+            if kinds == ["Cast", "Or"] and not request.settings.refit:
+                polish_began.set()
+            elif kinds == ["Or"] and request.settings.refit:
+                assert polish_began.wait(60)
+            return replace(super().build(request, cancel), seconds=5)
+
+        def lanes(self, jobs, small=False):
+            return jobs if small else 1
+
+    model, fails = haystack(["or_with_constant"], 2), pair_that_fails_above_size_1
+    eager = reduce_with(Slow(fails), model, tmp_path / "eager", ["--refit"], jobs=4)
+    patient = reduce_with(FakeBuilder(fails), model, tmp_path / "patient", ["--refit"])
+    assert repro_of(eager) == repro_of(patient)
+
+
+def test_a_small_foreign_node_is_tried_alone_first(tmp_path):
+    log = "[TRT] [V] --------------- Timing Runner: {ForeignNode[always.../stages.2.0/ReduceMean_32]} (Myelin)\n"
+    crash = Outcome(Ending.FAILED, "build", log, 0.05, signal="SIGSEGV")
+    builder = FakeBuilder(lambda *built: pair_that_fails_above_size_1(*built) and crash)
+    reduce_with(builder, resnet18_with_a_crash(), tmp_path)
+    assert [ops(model) for model, _ in builder.built if "Or" in ops(model)][1] == ["Cast", "Or", "ReduceMean"]

@@ -20,7 +20,9 @@ from trtbisect.trials.verdict import Target, Trial, Verdict
 Proposal = Candidate | Graph | None
 """A graph keeps the best case's settings. None is an edit that came to nothing."""
 Option = TypeVar("Option")
-_FEW_NODES = 8
+FEW_NODES = 8
+_NODES_TO_GUESS_AT = 3
+_SECONDS_WORTH_A_GUESS = 1.0
 
 
 class Superseded(Exception):
@@ -70,6 +72,10 @@ class Reduction:
         """By node key, higher for those that were unusual in the full model. It only orders the search."""
         self.shortcut: TakenShortcut | None = None
         """While there is one, `first` can raise Misled."""
+        self.foresee: Callable[[], Iterator[Proposal]] = lambda: iter(())
+        """What the search will build if nothing improves on the best case."""
+        self._foreseen: Iterator[_Entry] | None = None
+        self._guesses: list[_Entry] = []
         self._on_improvement, self._until = on_improvement, until
 
     @property
@@ -83,14 +89,14 @@ class Reduction:
         return "parse" if stage == "parse" else "build" if stage == "build" else self.trials.goal
 
     @property
-    def _slots(self) -> int:
-        lanes = self.trials.lanes_for_small if self.graph.node_count <= _FEW_NODES else self.trials.lanes
+    def slots(self) -> int:
+        lanes = self.trials.lanes_for_small if self.graph.node_count <= FEW_NODES else self.trials.lanes
         return (self.trials.jobs if self.goal == "parse" else lanes) - (self._until is not None)
 
     @property
     def _shortcut(self) -> Shortcut | None:
         """The parts of a small case are cheap, and the last sweep needs them built as the user's are."""
-        return self.shortcut.kind if self.shortcut and self.graph.node_count > _FEW_NODES else None
+        return self.shortcut.kind if self.shortcut and self.graph.node_count > FEW_NODES else None
 
     def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
         """Adopts the first proposal that is smaller and fails the same way, and returns its position.
@@ -108,9 +114,11 @@ class Reduction:
                     self._check_shortcut(head.pending.future.result())
                 running = [entry.pending.future for entry in queue if not entry.pending.future.done()]
                 has_winner = any(self._is_hit(entry) for entry in queue)
-                if len(running) < self._slots and not has_winner and (entry := next(entries, None)):
+                if len(running) < self.slots and not has_winner and (entry := next(entries, None)):
                     queue.append(entry)
                 elif running:
+                    if not has_winner:
+                        self._guess_ahead(running)
                     self.wait_for_any(running)
                 elif not queue:
                     return None
@@ -136,7 +144,7 @@ class Reduction:
         try:
             while low < high:
                 # Spare jobs take the next step either way; first the one after a pass, which is the longer wait.
-                for ahead in ((middle + 1 + high) // 2, (low + middle) // 2)[: self._slots - 1]:
+                for ahead in ((middle + 1 + high) // 2, (low + middle) // 2)[: self.slots - 1]:
                     is_open = ahead != middle and ahead < high
                     if is_open and (entry := next(self._entries([propose(options[ahead])]), None)):
                         early[ahead] = entry
@@ -152,6 +160,16 @@ class Reduction:
     def wait_for_any(self, futures: list[Future[Trial]]) -> None:
         self.trials.wait_for_any([*futures, *filter(None, [self._until])])
         self._check_until()
+
+    def _guess_ahead(self, running: list[Future[Trial]]) -> None:
+        """Nearly every step misses on a tiny case, so idle lanes take the next ones."""
+        if self.graph.node_count > _NODES_TO_GUESS_AT or self.best_seconds < _SECONDS_WORTH_A_GUESS:
+            return
+        self._foreseen = self._foreseen or self._entries(self.foresee())
+        while sum(not future.done() for future in {*running, *(g.pending.future for g in self._guesses)}) < self.slots:
+            if any(map(self._is_hit, self._guesses)) or not (guess := next(self._foreseen, None)):
+                return
+            self._guesses.append(guess)
 
     def _abandon(self, entries: Iterable[_Entry]) -> None:
         """A speculative search that was superseded leaves its builds to the real one."""
@@ -204,6 +222,8 @@ class Reduction:
             return False
         self.best, self.failure, self.best_seconds = entry.candidate, trial.failure, trial.outcome.seconds
         self.target = replace(self.target, failure=self.target.failure or trial.failure)
+        self._abandon(self._guesses)
+        self._foreseen, self._guesses = None, []
         if self.shortcut:
             self.shortcut.note_failure(trial)
         if self._on_improvement:

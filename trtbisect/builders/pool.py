@@ -16,8 +16,10 @@ from trtbisect.builders.worker_process import START_TIMEOUT, Plugins, Worker, Wo
 from trtbisect.errors import EnvironmentFault
 
 _START_ATTEMPTS = 3
-_START_INTERVAL = 0.8
-"""On a GPU, workers that start together are all ready late; in a row, the first is on time and the last no later."""
+# On a GPU, a start stalls all timing of kernels, and delays every other start by most of a second. So the first
+# workers start close together, to be done before the first build times any; the later ones singly, to come in order.
+_FIRST_START_INTERVAL = 0.3
+_LATER_START_INTERVAL = 1.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,6 @@ class Pool:
         self._jobs = 0
         self._device: int | None = None
         self._lost_one = False
-        self._warm_up = True
         self._closed = False
         self.start_seconds = 0.0
         with self._changed:
@@ -148,9 +149,8 @@ class Pool:
 
     def _start_for(self, need: _Need) -> None:
         """Sees to it that every waiting request has a worker on the way."""
-        coming = [worker for worker in self._on(need.device, "starting") if worker.untouched or not need.fresh]
-        alike = [other for other in self._waiting if (other.device, other.fresh) == (need.device, need.fresh)]
-        if len(coming) >= len(alike) or not self._may_start(need.device):
+        alike = [other for other in self._waiting if other.device == need.device]
+        if len(self._on(need.device, "starting")) >= len(alike) or not self._may_start(need.device):
             return
         if self._failed_starts >= _START_ATTEMPTS:
             if any(worker.state != "idle" for worker in self._workers):
@@ -206,7 +206,9 @@ class Pool:
     def _start(self, device: int, describe: bool = False) -> None:
         worker = Worker(self._host, self._python, device, describe)
         self._workers.append(worker)
-        self._next_start[device] = time.monotonic() + _START_INTERVAL
+        self._next_start[device] = time.monotonic() + (
+            _LATER_START_INTERVAL if self._lost_one else _FIRST_START_INTERVAL
+        )
         threading.Thread(target=self._bring_up, args=(worker, describe), daemon=True).start()
 
     def _retire(self, worker: Worker) -> None:
@@ -238,22 +240,9 @@ class Pool:
                 self._spares_that_did_not_fit += 1
                 if describe or self._facts:
                     self._fault = start_fault(self._python, output, reply)
-            warm_up = usable and not describe and self._should_warm_up(worker)
-            worker.untouched = not warm_up
-            self._changed.notify_all()
-        if warm_up:
-            _, reply = worker.ask({"goal": "warm up", "model": "", "settings": {}, "verbose": False}, START_TIMEOUT)
-            usable = self._warm_up = bool(reply.get("passed"))
-        with self._changed:
             self.start_seconds = max(time.monotonic() - started, self.start_seconds / 2)
             if usable and not self._closed and worker.device in self.preferred_devices():
                 worker.state = "idle"
             else:
                 self._retire(worker)
             self._changed.notify_all()
-
-    def _should_warm_up(self, worker: Worker) -> bool:
-        """Not if a request is waiting, and not the last worker that is fit for a fresh request."""
-        others = [other for other in self._workers if other is not worker]
-        kept_fresh = any(other.untouched for other in others)
-        return bool(self._gpus) and self._warm_up and kept_fresh and not self._waiting

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from trtbisect.bisect.reduction import FEW_NODES, Reduction
 from trtbisect.builders.base import Goal
 from trtbisect.failure.model import Failure
 from trtbisect.isolate.repro import Repro
@@ -39,20 +40,20 @@ class MachineCheck:
         if self._trials.jobs < _JOBS_TO_SPARE or failure.stage == "load":
             self.require_healthy(failure)
 
-    def control(self, failure: Failure) -> None:
+    def control(self, best: Repro) -> None:
         """Called after each step of the search."""
+        failure, is_small = best.failure, best.case.graph.node_count <= FEW_NODES
         if failure.kind == "cuda-fault":
             # An unstable card makes any candidate fail this way, so each step needs builds that pass.
             self._require_canaries(self._trials.goal, f"control {next(self._controls)}")
-        elif self._trials.lanes >= _JOBS_TO_SPARE:
+        elif (self._trials.jobs if is_small else self._trials.lanes) >= _JOBS_TO_SPARE:
             list(self._start(self._goal_for(failure)))
 
-    def expect_confirmation(self, failure: Failure, case: Candidate) -> None:
-        """The canaries that it needs build beside other work, and are awaited later."""
-        if self._trials.jobs > 1:
-            self.start_control(failure, moments_around(case, 0)[0])
-        if self._trials.jobs >= _JOBS_TO_SPARE:
-            list(self._start(self._goal_for(failure)))
+    def expect_confirmation(self, reduction: Reduction) -> None:
+        """The control before it builds beside the last steps of the search."""
+        if self._trials.jobs > 1 and reduction.failure:
+            with self._trials.meter.during("canaries"):
+                self.start_control(reduction.failure, moments_around(reduction.best, 0)[0])
 
     def require_healthy(self, failure: Failure | None = None) -> None:
         self._require_canaries(self._goal_for(failure) if failure else self._trials.goal, "canary")

@@ -17,9 +17,6 @@ _SPARE_ROUNDS = 2
 def last_sweep(reduction: Reduction, machine: MachineCheck) -> bool:
     """Whether every deletion of one node has an answer to rely on. It may improve the best case instead."""
     start, doubts = reduction.best, list[tuple[Candidate, Trial]]()
-    if reduction.failure:
-        with reduction.trials.meter.during("canaries"):
-            machine.expect_confirmation(reduction.failure, start)
     with reduction.trials.meter.during("last sweep"), reduction.trials.for_a_claim():
         reduction.doubts = doubts
         delete_single_nodes(reduction)

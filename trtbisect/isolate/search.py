@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from trtbisect.bisect.reduction import Reduction
+from trtbisect.bisect.rehearsal import rehearse
 from trtbisect.bisect.shortcut import Misled, TakenShortcut
 from trtbisect.isolate.machine_check import MachineCheck
 from trtbisect.isolate.minimality import last_sweep
@@ -28,15 +30,15 @@ _DELETE: list[Strategy] = [
     ("control flow", control_flow.reduce_bodies),
     ("operands", operands.shorten_variadics),
 ]
+# Before the single steps, because each one that misses has to be tried again after any that hits.
+_POLISH_AT_ONCE: list[Strategy] = [("shapes", shapes.shrink_all_at_once)]
 _POLISH: list[Strategy] = [
-    # First, because each step that misses has to be tried again after any that hits.
-    ("shapes", shapes.shrink_all_at_once),
     ("cuts", cuts.drop_idle_inputs),
     ("cuts", cuts.drop_outputs),
     ("bypass", bypass.bypass_nodes),
     ("operands", operands.omit_inputs),
     ("shapes", shapes.pin_each),
-    ("shapes", shapes.shrink_all_at_once),
+    *_POLISH_AT_ONCE,
     ("settings", settings.reset_settings),
     ("shapes", shapes.shrink_sizes),
 ]
@@ -60,13 +62,18 @@ def minimize(reduction: Reduction, machine: MachineCheck) -> bool:
     while True:
         _delete(reduction)
         start = reduction.best
+        _apply(reduction, _POLISH_AT_ONCE)
+        machine.expect_confirmation(reduction)
         _apply(reduction, _POLISH)
+        machine.expect_confirmation(reduction)
         is_proven = last_sweep(reduction, machine)
         if reduction.best is start:
             return is_proven
 
 
 def _delete(reduction: Reduction) -> None:
+    one_round = [strategy for _, strategy in (*_DELETE, *_POLISH_AT_ONCE, *_POLISH)]
+    reduction.foresee = partial(rehearse, reduction, [*one_round, cuts.delete_single_nodes])
     while True:
         start = reduction.best
         _apply(reduction, _DELETE)

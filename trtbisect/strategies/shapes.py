@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 
 from trtbisect.bisect.reduction import Reduction
 from trtbisect.failure.model import MEMORY_KINDS
 from trtbisect.graph.resize import dynamic_axes, pin, shrink, sizes_in_use
-from trtbisect.trials.canaries import canary_settings
+from trtbisect.trials.candidate import Candidate
 
 
 def _is_about_sizes(reduction: Reduction) -> bool:
@@ -34,17 +35,25 @@ def pin_each(reduction: Reduction) -> None:
 
 
 def shrink_all_at_once(reduction: Reduction) -> None:
-    """Most failures need no size and no setting, and then one build spares those of the other steps."""
-    graph, kind = reduction.graph, reduction.failure.kind if reduction.failure else None
-    sizes = sizes_in_use(graph)
-    is_one_step = len(sizes) + sum(1 for _ in reduction.best.settings.resets()) < 2
-    if not (is_one_step or kind in ("timeout", "limit", "workspace", *MEMORY_KINDS) or _is_about_sizes(reduction)):
-        for size in sizes:
-            graph = shrink(graph, size, 1) or graph
-        smallest = reduction.best.with_graph(graph)
-        # Without the flags that choose libraries, a half-installed host builds nothing.
-        fewest = (smallest.settings.bare(), canary_settings(smallest.settings))
-        reduction.first(map(smallest.with_settings, fewest), must_run=True)
+    """Most failures need no size or no setting, and then one build spares those of the other steps."""
+    best, kind = reduction.best, reduction.failure.kind if reduction.failure else None
+    is_one_step = len(sizes_in_use(best.graph)) + sum(1 for _ in best.settings.resets()) < 2
+    if is_one_step or kind in ("timeout", "limit", "workspace", *MEMORY_KINDS) or _is_about_sizes(reduction):
+        return
+
+    @cache
+    def capped(most: int) -> Candidate:
+        graph = best.graph
+        for size in sizes_in_use(graph):
+            graph = (shrink(graph, size, most) if size > most else None) or graph
+        return best.with_graph(graph)
+
+    def proposals() -> Iterator[Candidate]:
+        # A size of 1 broadcasts, which can be another path through TensorRT.
+        yield from (capped(most).with_settings(capped(most).settings.bare()) for most in (1, 2))
+        yield from (capped(1), capped(2), best.with_settings(best.settings.bare()))
+
+    reduction.first(proposals(), must_run=True)
 
 
 def shrink_sizes(reduction: Reduction) -> None:

@@ -38,6 +38,8 @@ def _in_order_of_promise(locality: Locality, blame: Blame) -> Iterator[set[int]]
 def _small_windows(locality: Locality, blame: Blame) -> Iterator[list[int]]:
     region = set(blame.region).difference(locality.support)
     if 0 < len(region) <= len(locality.data_nodes) // 4:
+        if len(region) < SMALL:
+            yield sorted(region)
         yield from islice(_distinct(locality, filter(region.__contains__, locality.by_rarity), SMALL), _FIRST_FEW)
         yield locality.around(sorted(region), len(region) + SMALL)
     small = _distinct(locality, locality.by_rarity, SMALL)

@@ -206,9 +206,8 @@ class Session:
     def build(self, model: str, settings: dict[str, Any]) -> Any:
         """The serialized engine, or None."""
         network, parser, parsed = self.parse(model, settings)
-        return self.build_network(network, settings, parser) if parsed else None
-
-    def build_network(self, network: Any, settings: dict[str, Any], parser: Any = None) -> Any:
+        if not parsed:
+            return None
         self.enter("build")
         config = self.builder.create_builder_config()
         set_io_formats(self.trt, network, settings)

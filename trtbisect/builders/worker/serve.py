@@ -12,7 +12,6 @@ import sys
 
 from . import facts
 from .build import Session, SetupError, import_tensorrt, keep_output_in_order, say, select_device
-from .configure import members
 from .crash import report_crashes
 from .network import network_inputs, network_layers
 from .timings import CachingSession
@@ -83,8 +82,6 @@ def answer(session: CachingSession, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def attempt(session: Session, goal: str, model: str, settings: dict[str, Any]) -> dict[str, Any]:
-    if goal == "warm up":
-        return {"passed": warm_up(session)}
     if goal in ("parse", "tensors"):
         network, _parser, parsed = session.parse(model, settings)
         return {"passed": parsed, "tensors": tensor_types(network) if goal == "tensors" else None}
@@ -109,16 +106,6 @@ def build_and_run(session: Session, request: dict[str, Any]) -> dict[str, Any]:
         except OSError as error:
             raise SetupError(f"The engine's outputs cannot be written: {error.strerror}. Free some space.") from None
     return {"passed": outputs is not None, "engine_bytes": plan.nbytes}
-
-
-def warm_up(session: Session) -> bool:
-    """A process's first build loads kernels for seconds, whatever the network."""
-    trt, network = session.trt, session.create_network({})
-    tensor = network.add_input("x", trt.DataType.FLOAT, [1, 8])
-    network.mark_output(network.add_activation(tensor, trt.ActivationType.RELU).get_output(0))
-    # A half-installed cuDNN aborts the process, and the user may have turned it off for that reason.
-    settings = {"tactic_sources": [("CUDNN", False)]} if "CUDNN" in members(trt, "TacticSource") else {}
-    return session.build_network(network, settings) is not None
 
 
 def tensor_types(network: Any) -> dict[str, tuple[int, list[int]]]:

@@ -64,7 +64,7 @@ def by_reduction(build: FailedBuild, isolation: Isolation) -> Fault:
     trials, failure = isolation.trials, build.failure
     built = trials.lowered(build.stage)
     isolation.machine.suspect(failure)
-    repro = isolation.isolate(built, build.trial, lambda best: isolation.machine.control(best.failure))
+    repro = isolation.isolate(built, build.trial, isolation.machine.control)
     isolation.machine.require_healthy(failure)
     repeats = max(isolation.repeats, repro.passes_to_trust)
     prober = Prober(trials, failure, built.graph.names, repeats, "parse" if failure.stage == "parse" else "build")

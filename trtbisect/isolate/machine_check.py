@@ -29,6 +29,8 @@ class MachineCheck:
     def __init__(self, trials: Trials, model: Candidate) -> None:
         self._trials, self._canaries = trials, canaries(model.settings, model.graph.store.folder)
         self._controls = itertools.count()
+        self._has_spares = trials.jobs >= _JOBS_TO_SPARE and trials.lanes < trials.jobs
+        """Then a canary beside the search takes one, and leaves the search the worker that has compiled its kernels."""
 
     def use_idle_time(self) -> None:
         for pending in self._start(self._trials.goal):
@@ -47,21 +49,21 @@ class MachineCheck:
             # An unstable card makes any candidate fail this way, so each step needs builds that pass.
             self._require_canaries(self._trials.goal, f"control {next(self._controls)}")
         elif (self._trials.jobs if is_small else self._trials.lanes) >= _JOBS_TO_SPARE:
-            list(self._start(self._goal_for(failure)))
+            list(self._start(self._goal_for(failure), fresh=self._has_spares))
 
     def expect_confirmation(self, reduction: Reduction) -> None:
         """The control before it builds beside the last steps of the search."""
         if self._trials.jobs > 1 and reduction.failure:
             with self._trials.meter.during("canaries"):
-                self.start_control(reduction.failure, moments_around(reduction.best, 0)[0])
+                self.start_control(reduction.failure, moments_around(reduction.best, 0)[0], self._has_spares)
 
     def require_healthy(self, failure: Failure | None = None) -> None:
         self._require_canaries(self._goal_for(failure) if failure else self._trials.goal, "canary")
 
-    def start_control(self, failure: Failure, moment: str) -> Pending:
+    def start_control(self, failure: Failure, moment: str, fresh: bool = False) -> Pending:
         """The cheapest canary, built anew for each `moment`."""
-        case = self._canaries[CHEAPEST]
-        return self._trials.submit(case, CANARY_SECONDS, moment, goal=self._goal_for(failure), engine_check=None)
+        case, goal = self._canaries[CHEAPEST], self._goal_for(failure)
+        return self._trials.submit(case, CANARY_SECONDS, moment, goal=goal, fresh=fresh, engine_check=None)
 
     def require_control(self, failure: Failure, moment: str) -> Trial:
         with self._trials.meter.during("canaries"):
@@ -90,10 +92,10 @@ class MachineCheck:
         with self._trials.meter.during("canaries"):
             require_passes(dict(zip(self._canaries, self._trials.gather(self._start(goal, attempt)), strict=True)))
 
-    def _start(self, goal: Goal, attempt: str = "canary") -> Iterator[Pending]:
+    def _start(self, goal: Goal, attempt: str = "canary", fresh: bool = False) -> Iterator[Pending]:
         # A canary shows whether engines run at all, whatever the tolerance and the user's inputs.
         for case in self._canaries.values():
-            yield self._trials.submit(case, CANARY_SECONDS, attempt, goal=goal, engine_check=None)
+            yield self._trials.submit(case, CANARY_SECONDS, attempt, goal=goal, fresh=fresh, engine_check=None)
 
     def _goal_for(self, failure: Failure) -> Goal:
         return "parse" if failure.stage == "parse" else self._trials.goal

@@ -9,6 +9,7 @@ import threading
 import zipfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -250,3 +251,17 @@ def test_it_serves_fix_doctor_versions_and_sweeps(trtbisect, board, tmp_path, ca
     (report,) = (json.loads(path.read_text()) for path in (tmp_path / "swept").rglob("report.json"))
     assert (report["status"], report["tensorrt"]["board"]["destination"]) == ("reduced", DESTINATION)
     assert leftovers(board) == []
+
+
+def test_a_build_that_is_stopped_early_ends_on_the_board(board, tmp_path):
+    with scripted(tmp_path, "echo '[I] [TRT] Local timing cache in use.'; exec sleep 600") as builder:
+        assert builder.shortcuts() == {"early stop"}
+        idle = len(board.processes())
+        assert builder.build(Request(saved(tmp_path / "model.onnx"), Settings(), 60, stops_early=True)).passed
+        eventually(lambda: len(board.processes()) <= idle)
+
+
+def test_the_timing_cache_stays_on_the_board(tmp_path):
+    asked = Request(saved(tmp_path / "model.onnx"), Settings(), timing_cache=tmp_path / "timing.cache")
+    with cargo.Cargo(Mock(), "/board").delivered(asked) as there:
+        assert there.timing_cache == Path("/board/timing.cache")

@@ -37,7 +37,7 @@ _WITHOUT_EQUAL = (
 _WHY_UNUSED = {
     "--trt-outputs": "more outputs change what is fused, and the search finds the first wrong node by itself",
     "--data-loader-script": "save its inputs with --save-inputs, and give them to --load-inputs",
-    "--load-timing-cache": "every build starts without a cache",
+    "--load-timing-cache": "the model is built without a cache",
 }
 _MATCHING = {
     "debug reduce": "trtbisect {model}",

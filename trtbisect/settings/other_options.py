@@ -43,7 +43,7 @@ _GROUPS: tuple[tuple[Role, str, str], ...] = (
     ),
     (
         "withheld",
-        "is not used: every build starts without a cache. If the model builds here, suspect the cache",
+        "is not used: the model is built without a cache. If the model builds here, suspect the cache",
         "timingCacheFile= errorOnTimingCacheMiss",
     ),
     (

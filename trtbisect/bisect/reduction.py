@@ -20,7 +20,6 @@ from trtbisect.trials.verdict import Target, Trial, Verdict
 Proposal = Candidate | Graph | None
 """A graph keeps the best case's settings. None is an edit that came to nothing."""
 Option = TypeVar("Option")
-FEW_NODES = 8
 _NODES_TO_GUESS_AT = 3
 _SECONDS_WORTH_A_GUESS = 1.0
 
@@ -90,13 +89,13 @@ class Reduction:
 
     @property
     def slots(self) -> int:
-        lanes = self.trials.lanes_for_small if self.graph.node_count <= FEW_NODES else self.trials.lanes
+        lanes = self.trials.lanes_for(self.best)
         return (self.trials.jobs if self.goal == "parse" else lanes) - (self._until is not None)
 
     @property
     def _shortcut(self) -> Shortcut | None:
         """The parts of a small case are cheap, and the last sweep needs them built as the user's are."""
-        return self.shortcut.kind if self.shortcut and self.graph.node_count > FEW_NODES else None
+        return self.shortcut.kind if self.shortcut and not self.best.is_small else None
 
     def first(self, proposals: Iterable[Proposal], *, must_run: bool = False) -> int | None:
         """Adopts the first proposal that is smaller and fails the same way, and returns its position.

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trtbisect.bisect.reduction import FEW_NODES, Reduction
+from trtbisect.bisect.reduction import Reduction
 from trtbisect.builders.base import Goal
 from trtbisect.failure.model import Failure
 from trtbisect.isolate.repro import Repro
@@ -44,11 +44,11 @@ class MachineCheck:
 
     def control(self, best: Repro) -> None:
         """Called after each step of the search."""
-        failure, is_small = best.failure, best.case.graph.node_count <= FEW_NODES
+        failure = best.failure
         if failure.kind == "cuda-fault":
             # An unstable card makes any candidate fail this way, so each step needs builds that pass.
             self._require_canaries(self._trials.goal, f"control {next(self._controls)}")
-        elif (self._trials.jobs if is_small else self._trials.lanes) >= _JOBS_TO_SPARE:
+        elif (self._trials.jobs if best.case.is_small else self._trials.lanes) >= _JOBS_TO_SPARE:
             list(self._start(self._goal_for(failure), fresh=self._has_spares))
 
     def expect_confirmation(self, reduction: Reduction) -> None:

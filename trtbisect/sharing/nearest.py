@@ -84,7 +84,7 @@ def _first_that_builds(candidates: Iterator[Nearest], repro: Repro, trials: Tria
                 if pending.future.result().outcome.passed:
                     return nearest
             has_time = time.monotonic() < deadline and (trials.meter.seconds_left() or 1) > 0
-            if len(queue) < trials.lanes and has_time and (candidate := next(candidates, None)):
+            if len(queue) < trials.lanes_for(repro.case) and has_time and (candidate := next(candidates, None)):
                 queue.append((candidate, trials.submit(candidate.case, limit)))
             elif queue:
                 trials.result(queue[0][1])

@@ -16,6 +16,7 @@ from trtbisect.graph.protos import all_graphs, all_nodes, all_tensors
 from trtbisect.settings import Settings
 from trtbisect.settings.other_options import fits_any_cut
 
+_FEW_NODES = 8
 _IO_TYPES: dict[int, str] = {
     TensorProto.FLOAT16: "fp16",
     TensorProto.BFLOAT16: "bf16",
@@ -55,6 +56,11 @@ class Candidate:
 
     def with_settings(self, settings: Settings) -> Candidate:
         return Candidate.of(self.graph, settings, self.fp32_nodes)
+
+    @property
+    def is_small(self) -> bool:
+        """Its build takes little more than the builder's start."""
+        return self.graph.node_count <= _FEW_NODES
 
     @cached_property
     def content(self) -> bytes:

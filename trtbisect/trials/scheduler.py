@@ -72,7 +72,7 @@ class Trials:
         self.toolchain = self.builder.toolchain()
         self.lanes = self.builder.lanes(self.jobs)
         """A build that is only a guess needs one to itself, or it would slow the one whose answer is needed."""
-        self.lanes_for_small = self.builder.lanes(self.jobs, small=True)
+        self._lanes_for_small = self.builder.lanes(self.jobs, small=True)
         self._programs = list(_programs(self.toolchain))
         self._recalled: set[str] = set()
         self._recorded_failures: list[str] = []
@@ -100,6 +100,10 @@ class Trials:
         self._end_builds()
         if not isinstance(fault, Unreachable):
             self.journal.forget(self._recorded_failures)
+
+    def lanes_for(self, case: Candidate) -> int:
+        """For its parts and variations."""
+        return self._lanes_for_small if case.is_small else self.lanes
 
     def lowered(self, candidate: Candidate) -> Candidate:
         return lowered(candidate, self.toolchain)

@@ -140,3 +140,11 @@ def test_a_small_foreign_node_is_tried_alone_first(tmp_path):
     builder = FakeBuilder(lambda *built: pair_that_fails_above_size_1(*built) and crash)
     reduce_with(builder, resnet18_with_a_crash(), tmp_path)
     assert [ops(model) for model, _ in builder.built if "Or" in ops(model)][1] == ["Cast", "Or", "ReduceMean"]
+
+
+def test_canaries_beside_the_search_take_spare_workers_but_not_all(tmp_path):
+    builder = OneGpu(overlaps_small=False)
+    builder._fails = lambda model, _: next((op for op in ("Softmax", "MatMul", "Add", "Mul") if op in ops(model)), None)
+    result = reduce_with(builder, haystack([], 1), tmp_path, jobs=4, all_faults=True)
+    on_spares = [model for model, request in builder.built if model.graph.name == "canary" and request.fresh]
+    assert len(result.report["other_faults"]) >= 2 and len(on_spares) == 4

@@ -16,6 +16,8 @@ from trtbisect.trials.scheduler import Pending, Trials
 from trtbisect.trials.verdict import Target, Trial
 
 _JOBS_TO_SPARE = 4
+_CONTROLS_ON_SPARES = 2
+"""Each uses up a fresh worker, and the confirmations need those more."""
 
 
 def moments_around(case: Candidate, number: int) -> list[str]:
@@ -28,7 +30,7 @@ class MachineCheck:
 
     def __init__(self, trials: Trials, model: Candidate) -> None:
         self._trials, self._canaries = trials, canaries(model.settings, model.graph.store.folder)
-        self._controls = itertools.count()
+        self._controls, self._expected = itertools.count(), set[str]()
         self._has_spares = trials.jobs >= _JOBS_TO_SPARE and trials.lanes < trials.jobs
         """Then a canary beside the search takes one, and leaves the search the worker that has compiled its kernels."""
 
@@ -54,8 +56,10 @@ class MachineCheck:
     def expect_confirmation(self, reduction: Reduction) -> None:
         """The control before it builds beside the last steps of the search."""
         if self._trials.jobs > 1 and reduction.failure:
+            self._expected.add(moment := moments_around(reduction.best, 0)[0])
+            fresh = self._has_spares and len(self._expected) <= _CONTROLS_ON_SPARES
             with self._trials.meter.during("canaries"):
-                self.start_control(reduction.failure, moments_around(reduction.best, 0)[0], self._has_spares)
+                self.start_control(reduction.failure, moment, fresh)
 
     def require_healthy(self, failure: Failure | None = None) -> None:
         self._require_canaries(self._goal_for(failure) if failure else self._trials.goal, "canary")

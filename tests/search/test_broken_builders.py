@@ -11,7 +11,7 @@ import pytest
 from models.haystack import haystack
 from tests.fake import FakeBuilder, has, names, reduce_with, repro_of
 from tests.random_models import FLAGS
-from tests.search.test_properties import planted
+from tests.search.test_properties import needed, planted
 from trtbisect.builders.base import Ending, Outcome
 from trtbisect.errors import RefusedFlag
 from trtbisect.fixes import workarounds
@@ -50,10 +50,10 @@ def test_breaking_at_random_moments_never_gives_a_wrong_repro_or_a_false_minimal
         assert result.status != "builds"
         if result.exit_code == 0:
             found = names(repro_of(result))
-            assert found == set(culprits) if result.report["repro"]["minimal"] else found >= set(culprits)
+            assert found == needed(model, culprits) if result.report["repro"]["minimal"] else found >= set(culprits)
     down.clear()
     healed = reduce_with(unbroken, model, tmp_path / "broken", FLAGS)
-    assert (healed.exit_code, names(repro_of(healed))) == (0, set(culprits))
+    assert (healed.exit_code, names(repro_of(healed))) == (0, needed(model, culprits))
 
 
 @pytest.mark.parametrize("jobs", [1, 2, 4])

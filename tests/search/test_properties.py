@@ -11,6 +11,7 @@ from tests.random_models import FLAGS, random_model
 from trtbisect.graph.protos import all_nodes, bodies
 
 SEEDS = range(int(os.environ.get("TRTBISECT_TEST_SEEDS", 12)))
+SEED_WITH_BOTH_BRANCHES = 213
 
 
 def planted(seed):
@@ -20,7 +21,16 @@ def planted(seed):
     return model, rng.sample(plain, rng.randint(1, 3))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+def needed(model, culprits):
+    """An If cannot be opened if both of its branches hold a culprit."""
+
+    def holds_one(body):
+        return any(node.name in culprits for node in all_nodes(body.node))
+
+    return {*culprits, *(node.name for node in all_nodes(model.graph.node) if sum(map(holds_one, bodies(node))) > 1)}
+
+
+@pytest.mark.parametrize("seed", sorted({*SEEDS, SEED_WITH_BOTH_BRANCHES}))
 def test_every_candidate_is_valid_and_the_result_is_exactly_the_culprits(seed, tmp_path):
     model, culprits = planted(seed)
     builder = FakeBuilder(has(*culprits))
@@ -32,7 +42,7 @@ def test_every_candidate_is_valid_and_the_result_is_exactly_the_culprits(seed, t
         assert dynamic <= {shape.name for shape in request.settings.shapes} <= set(dims)
     repro = repro_of(result)
     assert (result.status, result.report["repro"]["minimal"]) == ("reduced", True)
-    assert names(repro) == set(culprits)
+    assert names(repro) == needed(model, culprits)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])

@@ -11,7 +11,7 @@ import pytest
 from models.haystack import haystack
 from tests.fake import FakeBuilder, has, names, reduce_with, repro_of
 from tests.random_models import FLAGS
-from tests.search.test_properties import needed, planted
+from tests.search.test_properties import SEED_WITH_BOTH_BRANCHES, needed, planted
 from trtbisect.builders.base import Ending, Outcome
 from trtbisect.errors import RefusedFlag
 from trtbisect.fixes import workarounds
@@ -75,6 +75,20 @@ def test_a_deletion_that_the_builder_was_down_for_is_tried_again(tmp_path):
 
     result = reduce_with(FakeBuilder(fails), haystack([], 1), tmp_path)
     assert (names(repro_of(result)), result.report["repro"]["minimal"]) == ({SOFTMAX}, True)
+
+
+def test_a_deletion_inside_a_body_is_tried_again_too(tmp_path):
+    (model, culprits), down = planted(SEED_WITH_BOTH_BRANCHES), set()
+
+    def fails(candidate, request):
+        case = (candidate.SerializeToString(), request.settings)
+        if names(candidate) == needed(model, culprits) and case not in down:
+            down.add(case)
+            return CRASH
+        return has(*culprits)(candidate, request)
+
+    result = reduce_with(FakeBuilder(fails), model, tmp_path, FLAGS)
+    assert (names(repro_of(result)), result.report["repro"]["minimal"]) == (needed(model, culprits), True)
 
 
 def test_a_flag_that_only_the_matrix_adds_may_be_refused(tmp_path):

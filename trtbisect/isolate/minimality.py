@@ -6,6 +6,7 @@ from trtbisect.bisect.reduction import Reduction
 from trtbisect.builders.base import Ending
 from trtbisect.failure.model import SYMPTOMS_OF_A_SICK_MACHINE
 from trtbisect.isolate.machine_check import MachineCheck
+from trtbisect.strategies.control_flow import delete_single_inner_nodes
 from trtbisect.strategies.cuts import delete_single_nodes
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import Target, Trial, Verdict
@@ -20,6 +21,7 @@ def last_sweep(reduction: Reduction, machine: MachineCheck) -> bool:
     with reduction.trials.meter.during("last sweep"), reduction.trials.for_a_claim():
         reduction.doubts = doubts
         delete_single_nodes(reduction)
+        delete_single_inner_nodes(reduction)
         reduction.doubts = None
         return all(reduction.best is start and _holds(reduction, machine, *doubt) for doubt in doubts)
 

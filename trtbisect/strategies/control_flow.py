@@ -40,6 +40,19 @@ def reduce_bodies(reduction: Reduction) -> None:
         number += 1
 
 
+def delete_single_inner_nodes(reduction: Reduction) -> None:
+    """Every way of deleting each node of a body, and the node that holds it."""
+
+    def proposals() -> Iterator[Proposal]:
+        graph = reduction.graph
+        for number, scope in enumerate(all_graphs(graph.model.graph)):
+            for node in scope.node if number else ():
+                yield from (edits.delete_inner(graph, number, {node_key(node)}, bridge) for bridge in (False, True))
+
+    open_bodies(reduction)
+    reduction.first(proposals())
+
+
 def _reduce_body(reduction: Reduction, number: int) -> None:
     def present() -> list[str]:
         return [node_key(node) for node in list(all_graphs(reduction.graph.model.graph))[number].node]

@@ -174,8 +174,11 @@ def _race(setup: Setup, entries: Iterable[Entry]) -> bool:
     columns = ["Case (planted)", "Floor s", "Nodes", "Builds", "Seconds"]
     head(*columns, *(["Polygraphy nodes", "Builds", "Seconds", "Speed-up"] if setup.with_polygraphy else []))
     exact, speedups = True, []
-    variants = {"": [], **({f"--jobs {setup.jobs}": [f"--jobs={setup.jobs}"]} if setup.jobs else {})}
-    variants |= {"--trtexec": [f"--trtexec={setup.trtexec}"]} if setup.trtexec else {}
+    variants: dict[str, list[str]] = {"": []}
+    if setup.jobs:
+        variants[f"--jobs {setup.jobs}"] = [f"--jobs={setup.jobs}"]
+    if setup.trtexec:
+        variants["--trtexec"] = [f"--trtexec={setup.trtexec}"]
     for name, case, model in entries:
         with _contest(setup, case, model) as contest:
             floor = contest.floor()

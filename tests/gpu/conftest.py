@@ -14,6 +14,12 @@ import pytest
 from trtbisect.builders.worker.facts import gpus
 
 
+def named_by(variable, what):
+    if variable not in os.environ:
+        pytest.skip(f"set {variable} to {what}")
+    return Path(os.environ[variable])
+
+
 @pytest.fixture(scope="session", autouse=True)
 def gpu():
     if not gpus():
@@ -22,9 +28,7 @@ def gpu():
 
 @pytest.fixture(scope="session")
 def gpu_python():
-    if "TRTBISECT_GPU_PYTHON" not in os.environ:
-        pytest.skip("set TRTBISECT_GPU_PYTHON to an interpreter that has classic TensorRT")
-    return Path(os.environ["TRTBISECT_GPU_PYTHON"])
+    return named_by("TRTBISECT_GPU_PYTHON", "an interpreter that has classic TensorRT")
 
 
 @pytest.fixture(scope="session")
@@ -34,9 +38,7 @@ def gpu_flags():
 
 @pytest.fixture(scope="session")
 def gpu_trtexec():
-    if "TRTBISECT_GPU_TRTEXEC" not in os.environ:
-        pytest.skip("set TRTBISECT_GPU_TRTEXEC to the trtexec of the same release")
-    return Path(os.environ["TRTBISECT_GPU_TRTEXEC"])
+    return named_by("TRTBISECT_GPU_TRTEXEC", "the trtexec of the same release")
 
 
 @pytest.fixture(scope="session")

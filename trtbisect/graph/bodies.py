@@ -56,6 +56,12 @@ def control_flow_nodes(graph: Graph) -> Iterator[tuple[NodeAddress, NodeProto]]:
         yield from (((number, index), node) for index, node in enumerate(scope.node) if bodies(node))
 
 
+def inner_nodes(graph: Graph) -> Iterator[tuple[int, NodeProto]]:
+    """Those inside bodies, each after its graph's position in `all_graphs`."""
+    for number, scope in enumerate(all_graphs(graph.model.graph)):
+        yield from ((number, node) for node in scope.node if number)
+
+
 def open_body(graph: Graph, place: NodeAddress, which: int) -> Graph | None:
     """Replaces a control-flow node by the nodes of one body, run once."""
     model, scope = _copy_at(graph, place[0])

@@ -42,6 +42,7 @@ _POLISH: list[Strategy] = [
     ("settings", settings.reset_settings),
     ("shapes", shapes.shrink_sizes),
 ]
+_FORESEEN = [*(strategy for _, strategy in (*_DELETE, *_POLISH_AT_ONCE, *_POLISH)), cuts.delete_single_nodes]
 
 
 def locate(reduction: Reduction) -> None:
@@ -72,8 +73,7 @@ def minimize(reduction: Reduction, machine: MachineCheck) -> bool:
 
 
 def _delete(reduction: Reduction) -> None:
-    one_round = [strategy for _, strategy in (*_DELETE, *_POLISH_AT_ONCE, *_POLISH)]
-    reduction.foresee = partial(rehearse, reduction, [*one_round, cuts.delete_single_nodes])
+    reduction.foresee = partial(rehearse, reduction, _FORESEEN)
     while True:
         start = reduction.best
         _apply(reduction, _DELETE)

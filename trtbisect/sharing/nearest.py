@@ -19,7 +19,7 @@ from trtbisect.graph.facts import INTEGERS
 from trtbisect.graph.index import Graph
 from trtbisect.graph.operands import is_variadic, without_inputs
 from trtbisect.graph.precision import count_typed, lower, widen
-from trtbisect.graph.protos import all_graphs, all_nodes, copied, node_key
+from trtbisect.graph.protos import all_nodes, copied, node_key
 from trtbisect.isolate.repro import Repro
 from trtbisect.report import labels
 from trtbisect.trials.candidate import Candidate
@@ -108,9 +108,8 @@ def _named(node: NodeProto) -> str:
 def _deletions(graph: Graph) -> Iterator[_Edit]:
     for index, node in enumerate(graph.nodes if len(graph.nodes) > 1 else []):
         yield f"without {_named(node)}", cut(graph, [other for other in range(len(graph.nodes)) if other != index])
-    for number, scope in enumerate(all_graphs(graph.model.graph)):
-        for node in scope.node if number else ():
-            yield f"without {_named(node)}", bodies.delete_inner(graph, number, {node_key(node)}, False)
+    for number, node in bodies.inner_nodes(graph):
+        yield f"without {_named(node)}", bodies.delete_inner(graph, number, {node_key(node)}, False)
 
 
 def _attributes(graph: Graph) -> Iterator[_Edit]:

@@ -45,9 +45,8 @@ def delete_single_inner_nodes(reduction: Reduction) -> None:
 
     def proposals() -> Iterator[Proposal]:
         graph = reduction.graph
-        for number, scope in enumerate(all_graphs(graph.model.graph)):
-            for node in scope.node if number else ():
-                yield from (edits.delete_inner(graph, number, {node_key(node)}, bridge) for bridge in (False, True))
+        for number, node in edits.inner_nodes(graph):
+            yield from (edits.delete_inner(graph, number, {node_key(node)}, bridge) for bridge in (False, True))
 
     open_bodies(reduction)
     reduction.first(proposals())

@@ -29,8 +29,6 @@ from tests.standin_runtime import (
     session_with,
 )
 from trtbisect import api
-from trtbisect.accuracy.reference import Reference
-from trtbisect.accuracy.tensors import load_npz, mismatches, save_npz
 from trtbisect.builders.worker import execute
 from trtbisect.builders.worker.arrays import Tensor, read_tensors
 from trtbisect.builders.worker.replay import difference_of
@@ -43,6 +41,8 @@ from trtbisect.graph.loader import load_graph
 from trtbisect.graph.resize import shrink
 from trtbisect.graph.weights import WeightStore
 from trtbisect.options import Options
+from trtbisect.results.reference import Reference
+from trtbisect.results.tensors import load_npz, mismatches, save_npz
 from trtbisect.settings.parse import parse_flags
 from trtbisect.trials.meter import Meter
 from trtbisect.trials.runtime import Runtime

@@ -11,12 +11,11 @@ from trtbisect.builders.base import Builder
 from trtbisect.errors import EnvironmentFault
 from trtbisect.files import Json
 from trtbisect.findings import Findings, FixStep, Obstacle, Repaired
-from trtbisect.fixes.equivalence import Agreement
-from trtbisect.fixes.repair.bugs import write_bug
-from trtbisect.fixes.repair.chain_check import check_chain
-from trtbisect.fixes.repair.comparisons import Comparisons
-from trtbisect.fixes.repair.loop import Repair
-from trtbisect.fixes.repair.staging import NoVerdict, Staging
+from trtbisect.fixes.bugs import write_bug
+from trtbisect.fixes.chain_check import check_chain
+from trtbisect.fixes.comparisons import Comparisons
+from trtbisect.fixes.loop import Repair
+from trtbisect.fixes.staging import NoVerdict, Staging
 from trtbisect.graph.freeze import frozen, read_frozen_values
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, is_op
@@ -26,6 +25,7 @@ from trtbisect.options import Options
 from trtbisect.report.fix_report import write_fix_report
 from trtbisect.report.folder import Folder, record_bug
 from trtbisect.report.repro_files import save_model
+from trtbisect.results.equivalence import Agreement
 from trtbisect.text import counted
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter, OutOfTime

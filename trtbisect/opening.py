@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from trtbisect.builders.base import Builder
 from trtbisect.findings import Findings
-from trtbisect.fixes.varied_inputs import Inputs
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.weights import WeightStore
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.isolate.machine_check import MachineCheck
 from trtbisect.options import Options
 from trtbisect.report.folder import Folder
+from trtbisect.results.varied_inputs import Inputs
 from trtbisect.settings.releases import size_warnings
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.journal import Journal
@@ -47,7 +47,7 @@ def open_job(
     findings.job = hashlib.sha256(repr(job).encode()).hexdigest()[:16]
     given = []
     if options.load_inputs:
-        from trtbisect.accuracy.tensors import load_inputs
+        from trtbisect.results.tensors import load_inputs
 
         given = load_inputs(options.load_inputs, graph)
     findings.toolchain = toolchain = builder.toolchain()

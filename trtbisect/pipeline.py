@@ -10,10 +10,10 @@ from functools import partial
 
 from trtbisect.builders.base import Builder
 from trtbisect.builders.process import last_line
+from trtbisect.diagnosis.precision_check import check_precision, precision_of
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import Json
 from trtbisect.findings import Findings
-from trtbisect.fixes.precision_check import check_precision, precision_of
 from trtbisect.isolate.baseline import blamed_part, build_whole
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.isolate.machine_check import MachineCheck
@@ -111,7 +111,7 @@ class Pipeline:
         options, trials = self._options, opened.isolation.trials
         if options.goal == "build" or options.trtexec:
             return self._baseline(opened.isolation, original)
-        from trtbisect.accuracy.engine_run import EngineRun
+        from trtbisect.results.engine_run import EngineRun
 
         for number, inputs in enumerate(opened.given or [{}], 1):
             trials.engine_check = check = EngineRun(self._builder, options, original, trials.runtime, inputs)
@@ -169,7 +169,7 @@ class Pipeline:
             self._follow_up(opened, original, repro)
 
     def _follow_up(self, opened: Opened, original: Candidate, repro: Repro) -> None:
-        from trtbisect.fixes.attribution import attribute
+        from trtbisect.diagnosis.attribution import attribute
         from trtbisect.fixes.workarounds import diagnose
         from trtbisect.sharing.bundle import write_bundle
 

@@ -19,12 +19,12 @@ from tests.fixes.typed_support import (
     standalone,
 )
 from trtbisect.builders.base import Request
-from trtbisect.fixes.rewrites import float_only_operators
-from trtbisect.fixes.rewrites.agreeing_types import agree_types
-from trtbisect.fixes.rewrites.booleans import widen_booleans
-from trtbisect.fixes.rewrites.carriers import RANGES
-from trtbisect.fixes.rewrites.float_only_operators import spell_out_integer_operators
-from trtbisect.fixes.rewrites.narrow_integers import widen_narrow_integers
+from trtbisect.rewrites import float_only_operators
+from trtbisect.rewrites.agreeing_types import agree_types
+from trtbisect.rewrites.booleans import widen_booleans
+from trtbisect.rewrites.float_only_operators import spell_out_integer_operators
+from trtbisect.rewrites.narrow_integers import widen_narrow_integers
+from trtbisect.rewrites.tools.carriers import RANGES
 from trtbisect.settings.parse import parse_flags
 
 NARROW = ["INT8", "UINT8", "UINT16", "UINT32"]

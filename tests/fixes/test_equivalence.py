@@ -10,11 +10,11 @@ from onnx import TensorProto
 from models.parts import const, model, node, value
 from tests import traps
 from tests.report.support import graph_of
-from trtbisect.fixes.equivalence import Equivalence
-from trtbisect.fixes.rewrites.both_branches import select_instead_of_branching
-from trtbisect.fixes.rewrites.constants import fold_constants
-from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
-from trtbisect.fixes.varied_inputs import VariedInputs
+from trtbisect.results.equivalence import Equivalence
+from trtbisect.results.varied_inputs import VariedInputs
+from trtbisect.rewrites.both_branches import select_instead_of_branching
+from trtbisect.rewrites.constants import fold_constants
+from trtbisect.rewrites.unrolled_loop import unroll_loops
 
 
 def steps(text):

@@ -7,11 +7,11 @@ from models import kernels
 from models.parts import node
 from tests.builders.conftest import builder  # noqa: F401
 from tests.fixes.typed_support import assert_cured, assert_same, everywhere, floats, fused, integers, made, operators
-from trtbisect.fixes.rewrites.composites import expand_composites
-from trtbisect.fixes.rewrites.fused_attention import spell_out_attention
-from trtbisect.fixes.rewrites.fusions import spell_out_fusions
-from trtbisect.fixes.rewrites.normalizations import spell_out_normalizations
 from trtbisect.graph.protos import all_nodes
+from trtbisect.rewrites.composites import expand_composites
+from trtbisect.rewrites.fused_attention import spell_out_attention
+from trtbisect.rewrites.fusions import spell_out_fusions
+from trtbisect.rewrites.normalizations import spell_out_normalizations
 
 X = floats(2, 5, 8)
 STORED = {

@@ -16,12 +16,12 @@ from tests.fixes.typed_support import (
     operators,
     run,
 )
-from trtbisect.fixes.rewrites import packed_weights
-from trtbisect.fixes.rewrites.narrow_integers import approximate_quantization, emulate_quantization, lower_quantization
-from trtbisect.fixes.rewrites.packed_weights import unpack_weights, unpack_weights_approximately
-from trtbisect.fixes.rewrites.quantized_lstm import dequantize_lstm
-from trtbisect.fixes.rewrites.quantized_steps import IN_FLOAT
 from trtbisect.graph.unsigned_weights import with_unsigned_weights
+from trtbisect.rewrites import packed_weights
+from trtbisect.rewrites.narrow_integers import approximate_quantization, emulate_quantization, lower_quantization
+from trtbisect.rewrites.packed_weights import unpack_weights, unpack_weights_approximately
+from trtbisect.rewrites.quantized_lstm import dequantize_lstm
+from trtbisect.rewrites.tools.quantized_steps import IN_FLOAT
 
 SCALE = np.float32(0.02)
 KINDS = [(np.uint8, 0), (np.uint8, 117), (np.uint8, 128), (np.int8, -128), (np.int8, 3)]

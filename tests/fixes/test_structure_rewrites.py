@@ -13,27 +13,27 @@ from tests import traps
 from tests.fixes.rewriting import RANDOM, everywhere, floats, model_of, nodes_of, operators, results_of
 from trtbisect.builders.base import Request
 from trtbisect.builders.choose import open_builder
-from trtbisect.fixes.equivalence import Equivalence
-from trtbisect.fixes.rewrites import reducing_scatter
-from trtbisect.fixes.rewrites.bitwise import calculate_instead_of_bits
-from trtbisect.fixes.rewrites.columns_to_image import gather_instead_of_col2im
-from trtbisect.fixes.rewrites.deformable_kernels import sample_instead_of_deforming
-from trtbisect.fixes.rewrites.dilated_kernels import spread_dilated_kernels
-from trtbisect.fixes.rewrites.final_state import take_state_from_sequence
-from trtbisect.fixes.rewrites.fixed_size import free_fixed_sizes
-from trtbisect.fixes.rewrites.fourier import convolve_instead_of_stft, multiply_instead_of_dft
-from trtbisect.fixes.rewrites.integer_range import count_in_integers
-from trtbisect.fixes.rewrites.masks import select_instead_of_masking
-from trtbisect.fixes.rewrites.no_ops import remove_no_ops
-from trtbisect.fixes.rewrites.one_branch import keep_one_branch
-from trtbisect.fixes.rewrites.pooling import gather_instead_of_pooling
-from trtbisect.fixes.rewrites.reducing_scatter import reduce_instead_of_scattering
-from trtbisect.fixes.rewrites.region_pooling import gather_instead_of_roi_align
-from trtbisect.fixes.rewrites.resampling import gather_instead_of_resizing
-from trtbisect.fixes.rewrites.running_product import multiply_in_steps
-from trtbisect.fixes.rewrites.sequences import unpack_sequences
-from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
 from trtbisect.graph.weights import save_standalone
+from trtbisect.results.equivalence import Equivalence
+from trtbisect.rewrites import reducing_scatter
+from trtbisect.rewrites.bitwise import calculate_instead_of_bits
+from trtbisect.rewrites.columns_to_image import gather_instead_of_col2im
+from trtbisect.rewrites.deformable_kernels import sample_instead_of_deforming
+from trtbisect.rewrites.dilated_kernels import spread_dilated_kernels
+from trtbisect.rewrites.final_state import take_state_from_sequence
+from trtbisect.rewrites.fixed_size import free_fixed_sizes
+from trtbisect.rewrites.fourier import convolve_instead_of_stft, multiply_instead_of_dft
+from trtbisect.rewrites.integer_range import count_in_integers
+from trtbisect.rewrites.masks import select_instead_of_masking
+from trtbisect.rewrites.no_ops import remove_no_ops
+from trtbisect.rewrites.one_branch import keep_one_branch
+from trtbisect.rewrites.pooling import gather_instead_of_pooling
+from trtbisect.rewrites.reducing_scatter import reduce_instead_of_scattering
+from trtbisect.rewrites.region_pooling import gather_instead_of_roi_align
+from trtbisect.rewrites.resampling import gather_instead_of_resizing
+from trtbisect.rewrites.running_product import multiply_in_steps
+from trtbisect.rewrites.sequences import unpack_sequences
+from trtbisect.rewrites.unrolled_loop import unroll_loops
 from trtbisect.settings.parse import parse_flags
 
 ZERO, ONE = np.float32(0), np.float32(1)
@@ -489,7 +489,7 @@ def builder():
 
 @pytest.mark.parametrize("rewrite", REFUSED, ids=lambda rewrite: rewrite.edit.__name__)
 def test_what_was_refused_builds(rewrite, builder, indexed, runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtbisect.fixes.equivalence._MOST_SETS", 7)
+    monkeypatch.setattr("trtbisect.results.equivalence._MOST_SETS", 7)
     proto, flags = REFUSED[rewrite]()
     original = indexed(proto, flags)
     changed = everywhere(rewrite, original, runtime).graph

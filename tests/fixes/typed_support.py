@@ -7,9 +7,9 @@ from onnx import helper, numpy_helper
 
 from models.parts import model, node
 from trtbisect.builders.base import Request
-from trtbisect.fixes.equivalence import Equivalence
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.graph.weights import save_standalone
+from trtbisect.results.equivalence import Equivalence
 from trtbisect.settings import Settings
 
 

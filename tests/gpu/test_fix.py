@@ -9,9 +9,9 @@ import pytest
 
 import trtbisect
 from models.parts import const, model, node, value, weights
-from trtbisect.accuracy.tensors import load_npz, save_npz
 from trtbisect.builders.base import Request
 from trtbisect.builders.choose import open_builder
+from trtbisect.results.tensors import load_npz, save_npz
 from trtbisect.settings.parse import parse_flags
 
 

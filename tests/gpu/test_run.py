@@ -13,10 +13,10 @@ from models.haystack import haystack
 from models.kernels import KERNELS, fp16_overflow
 from models.parts import const, model, node, value
 from trtbisect import api
-from trtbisect.accuracy.engine_run import EngineRun
-from trtbisect.accuracy.tensors import load_npz, save_npz
 from trtbisect.builders.base import Request
 from trtbisect.builders.python import PythonBuilder
+from trtbisect.results.engine_run import EngineRun
+from trtbisect.results.tensors import load_npz, save_npz
 from trtbisect.settings.parse import parse_flags
 
 X = np.arange(-4, 8, dtype=np.float32).reshape(3, 4)

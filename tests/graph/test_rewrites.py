@@ -11,16 +11,16 @@ from models.haystack import haystack, shape_flags
 from models.parts import const, model, node, value, weights
 from tests.fake import ops
 from tests.random_models import FLAGS, random_model
-from trtbisect.fixes.equivalence import Equivalence
-from trtbisect.fixes.rewrites.both_branches import select_instead_of_branching
-from trtbisect.fixes.rewrites.composites import expand_composites
-from trtbisect.fixes.rewrites.constants import fold_constants
-from trtbisect.fixes.rewrites.dilated_kernels import spread_dilated_kernels
-from trtbisect.fixes.rewrites.final_state import take_state_from_sequence
-from trtbisect.fixes.rewrites.no_ops import remove_no_ops
-from trtbisect.fixes.rewrites.unrolled_loop import unroll_loops
-from trtbisect.fixes.rewrites.wide_nodes import split_wide_nodes
 from trtbisect.graph.precision import count_typed, lower, widen
+from trtbisect.results.equivalence import Equivalence
+from trtbisect.rewrites.both_branches import select_instead_of_branching
+from trtbisect.rewrites.composites import expand_composites
+from trtbisect.rewrites.constants import fold_constants
+from trtbisect.rewrites.dilated_kernels import spread_dilated_kernels
+from trtbisect.rewrites.final_state import take_state_from_sequence
+from trtbisect.rewrites.no_ops import remove_no_ops
+from trtbisect.rewrites.unrolled_loop import unroll_loops
+from trtbisect.rewrites.wide_nodes import split_wide_nodes
 
 
 def gives_same_results(runtime, original, changed):

@@ -22,8 +22,8 @@ from tests.main.test_workarounds import builds
 from tests.traps import model, profile
 from trtbisect.cli.app import run
 from trtbisect.fixes import rewriting
-from trtbisect.fixes.rewrites.splice import rewrite
 from trtbisect.graph.protos import all_nodes
+from trtbisect.rewrites.tools.splice import rewrite
 
 ROWS = profile("1x4", "8x4", "40x4")
 

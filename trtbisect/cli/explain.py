@@ -51,7 +51,7 @@ def has_rewrite(clue: str) -> bool:
     # Most logs give no clue, and need not wait for these.
     import onnx
 
-    from trtbisect.fixes.rewrites import REWRITES
+    from trtbisect.rewrites import REWRITES
 
     for rewrite in REWRITES:
         if clue in (rewrite.edit.__name__, *(operator.rpartition(".")[2] for operator in rewrite.operators)):

@@ -1,1 +1,1 @@
-"""Which settings matter, and what makes the model build."""
+"""The cures in their order, and the loop that applies them. Workarounds are its first steps."""

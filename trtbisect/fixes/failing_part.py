@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
+from trtbisect.diagnosis.probe import Prober
 from trtbisect.fixes.fix import Fix
-from trtbisect.fixes.probe import Prober
 from trtbisect.graph.bodies import innermost
 from trtbisect.graph.changed_part import changed_keys
 from trtbisect.graph.cut import cut

@@ -9,10 +9,10 @@ from functools import partial
 from onnx import NodeProto, TensorProto
 
 from trtbisect.builders.base import Toolchain
+from trtbisect.diagnosis.probe import Prober
+from trtbisect.diagnosis.setting_changes import SettingChange
 from trtbisect.fixes.failing_part import FailingPart
 from trtbisect.fixes.fix import Fix
-from trtbisect.fixes.probe import Prober
-from trtbisect.fixes.setting_changes import SettingChange
 from trtbisect.graph.cut import describe
 from trtbisect.graph.index import Graph
 from trtbisect.graph.precision import HALVES, widen

@@ -7,11 +7,11 @@ from functools import partial
 
 from trtbisect.fixes.failing_part import FailingPart
 from trtbisect.fixes.fix import Fix
-from trtbisect.fixes.rewrites import REWRITES
-from trtbisect.fixes.rewrites.splice import Rewrite, Rewritten
 from trtbisect.graph.bodies import innermost
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.rewrites import REWRITES
+from trtbisect.rewrites.tools.splice import Rewrite, Rewritten
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import OutOfTime
 from trtbisect.trials.runtime import Runtime

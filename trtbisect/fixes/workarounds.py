@@ -10,23 +10,23 @@ from itertools import islice
 from onnx import TensorProto
 
 from trtbisect.bisect.made_up import INVALID_MODEL_KINDS
+from trtbisect.diagnosis.matrix import settings_matrix
+from trtbisect.diagnosis.probe import Probed, Prober
+from trtbisect.diagnosis.setting_changes import with_ample_workspace
+from trtbisect.diagnosis.thresholds import largest_sizes, smallest_workspace
 from trtbisect.findings import Diagnosis, Findings, Workaround
 from trtbisect.fixes import families
 from trtbisect.fixes.default_shapes import MOST_SHAPES, larger_shapes
-from trtbisect.fixes.equivalence import Agreement, Equivalence
 from trtbisect.fixes.failing_part import FailingPart, smallest_surroundings, source_keys
 from trtbisect.fixes.fix import Fix
-from trtbisect.fixes.matrix import settings_matrix
-from trtbisect.fixes.probe import Probed, Prober
 from trtbisect.fixes.rewriting import rewrites
-from trtbisect.fixes.setting_changes import with_ample_workspace
-from trtbisect.fixes.thresholds import largest_sizes, smallest_workspace
-from trtbisect.fixes.varied_inputs import Inputs
 from trtbisect.graph.bodies import inline_functions
 from trtbisect.graph.protos import all_nodes, called_functions, node_key
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_model
+from trtbisect.results.equivalence import Agreement, Equivalence
+from trtbisect.results.varied_inputs import Inputs
 from trtbisect.settings import Settings
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import Verdict

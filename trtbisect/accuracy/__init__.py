@@ -1,1 +1,0 @@
-"""Running engines on real values, and comparing their outputs."""

@@ -1,0 +1,1 @@
+"""Which settings matter, where a failure begins, and who is at fault."""

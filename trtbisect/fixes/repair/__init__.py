@@ -1,1 +1,0 @@
-"""`trtbisect fix`: one fix after another, until the model builds."""

@@ -1,0 +1,27 @@
+"""A recurrent layer's final hidden state is the last step that each direction wrote of its output sequence."""
+
+import numpy as np
+from onnx import NodeProto
+
+from trtbisect.graph.protos import attributes, copied
+from trtbisect.rewrites.tools.shaping import sliced
+from trtbisect.rewrites.tools.splice import Splice, rewrite
+
+
+@rewrite("Take the final state from the output sequence of {nodes}.", "RNN", "GRU", "LSTM")
+def take_state_from_sequence(splice: Splice, node: NodeProto) -> bool:
+    settings = attributes(node)
+    if settings.get("layout") or any(node.input[4:5]) or not any(node.output[1:2]):
+        return False
+    layer = copied(node)
+    layer.output[:2] = [node.output[0] or splice.name(f"{node.output[1]}_steps"), ""]
+    if not layer.output[-1]:
+        del layer.output[1:]
+    splice.nodes.append(layer)
+    direction = settings.get("direction", b"forward")
+    if direction != b"bidirectional":
+        splice.op("Gather", layer.output[0], np.array(-1 if direction == b"forward" else 0), into=node.output[1])
+        return True
+    last, first = (splice.op("Gather", layer.output[0], np.array(step)) for step in (-1, 0))
+    splice.op("Concat", sliced(splice, last, 0, 0, 1), sliced(splice, first, 0, 1, 2), axis=0, into=node.output[1])
+    return True

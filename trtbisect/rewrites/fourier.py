@@ -1,0 +1,108 @@
+"""A Fourier transform is a product with a matrix of cosines and sines."""
+
+import math
+
+import numpy as np
+from onnx import NodeProto
+
+from trtbisect.graph.protos import attributes
+from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.shaping import ints, joined, largest_dims, operand, sizes_of, sliced
+from trtbisect.rewrites.tools.splice import Declined, Splice, rewrite
+
+_LONGEST = 4096
+
+
+@rewrite("Multiply by the Fourier matrix in the place of {nodes}.", "DFT")
+def multiply_instead_of_dft(splice: Splice, node: NodeProto) -> bool:
+    settings, signal, dims = attributes(node), node.input[0], splice.dims(node.input[0])
+    default = settings.get("axis", 1 if splice.graph.opset < 20 else -2)
+    given = splice.value(node.input[2]) if operand(node, 2) else np.array(default)
+    if not dims or given is None or dims[-1] not in (1, 2):
+        return False
+    rank, inverse, onesided = len(dims), bool(settings.get("inverse")), bool(settings.get("onesided"))
+    axis, to_real = int(given.item()) % rank, inverse and onesided
+    _state_cost(splice, max(largest_dims(splice, name)[axis] for name in (signal, node.output[0])))
+    samples = Formula.size(splice, signal, axis)
+    length = _length(splice, operand(node, 1)) or ((samples - 1) * 2 if to_real else samples)
+    if operand(node, 1):
+        samples = samples.apply("Min", length / 2 + 1 if to_real else length)
+        signal = sliced(splice, signal, axis, 0, samples.operand)
+    cos, sin = _basis(samples, length / 2 + 1 if onesided and not inverse else length, length, inverse=inverse)
+    if to_real:  # Each bin stands for its mirror image too, except the first and the middle one.
+        bins = samples.counting(0, 2)
+        copies = ((bins > 0) & (bins * 2 < length)).to(cos.dtype) + 1
+        cos, sin = cos * copies, sin * copies
+    order = [*(other for other in range(rank - 1) if other != axis), axis]
+    exact = np.float64 if splice.dtype(node.input[0]) == np.float64 else np.float32
+    turned = Formula(splice, splice.op("Transpose", signal, perm=[*order, rank - 1]), splice.dtype(node.input[0])).to(
+        exact
+    )
+    parts = [splice.op("Gather", turned.operand, np.array(part, np.int64), axis=-1) for part in range(int(dims[-1]))]
+    results = []
+    for matrices in [(cos, sin * -1), (sin, cos)][: 1 if to_real else 2]:
+        first, *rest = (
+            turned.holding(splice.op("MatMul", part, matrix.to(exact).operand))
+            for part, matrix in zip(parts, matrices, strict=False)
+        )
+        results.append(splice.op("Unsqueeze", sum(rest, first).operand, axes=[-1]))
+    back = [*map(order.index, range(rank - 1)), rank - 1]
+    turned.holding(splice.op("Transpose", splice.op("Concat", *results, axis=-1), perm=back)).write(node.output[0])
+    return True
+
+
+@rewrite("Convolve with the Fourier basis in the place of {nodes}.", "STFT")
+def convolve_instead_of_stft(splice: Splice, node: NodeProto) -> bool:
+    signal, window, dims = node.input[0], operand(node, 2), splice.dims(node.input[0])
+    length = _length(splice, operand(node, 3)) or (Formula.size(splice, window, 0) if window else None)
+    step = splice.value(node.input[1])
+    if (
+        not dims
+        or step is None
+        or length is None
+        or isinstance(length.operand, str)
+        or dims[2:] not in ((), (1,), (2,))
+    ):
+        return False
+    _state_cost(splice, size := length.operand.item())
+    bins = size // 2 + 1 if attributes(node).get("onesided", 1) else size
+    cos, sin = (
+        np.asarray(part.operand).T for part in _basis(length, length.holding(ints(bins)), length, inverse=False)
+    )
+    channels = 2 if dims[2:] == (2,) else 1
+    basis = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1, 3)[:, :, :channels].reshape(2 * bins, channels, size)
+    kernel = Formula.of(splice, basis.astype(np.float32))
+    if window:
+        kernel *= Formula.of(splice, window if (known := splice.value(window)) is None else known).to(np.float32)
+    wave = Formula.of(splice, signal).to(np.float32)
+    wide = (
+        splice.op("Transpose", wave.operand, perm=[0, 2, 1])
+        if dims[2:]
+        else splice.op("Unsqueeze", wave.operand, axes=[1])
+    )
+    frames = splice.op("Conv", wide, kernel.operand, strides=[int(step.item())], kernel_shape=[size])
+    shape = joined(splice, sizes_of(splice, signal, [0]), ints(-1, bins, 2))
+    wave.holding(splice.op("Reshape", splice.op("Transpose", frames, perm=[0, 2, 1]), shape)).write(node.output[0])
+    return True
+
+
+def _length(splice: Splice, name: str) -> Formula | None:
+    return Formula.of(splice, name).to(np.int64) * Formula.of(splice, ints(1)) if name else None
+
+
+def _basis(rows: Formula, columns: Formula, length: Formula, *, inverse: bool) -> tuple[Formula, Formula]:
+    # Whole turns are dropped in integers, which keeps the angles precise.
+    turns = rows.counting(0, 2) * columns.counting(1, 2) % length
+    dtype = np.float32 if isinstance(turns.operand, str) else np.float64
+    angles = turns.to(dtype) / length.to(dtype) * (math.tau if inverse else -math.tau)
+    cos, sin = angles.apply("Cos"), angles.apply("Sin")
+    # The middle bin of a real signal is real. A remainder of either sign would flip its phase.
+    sin = sin.where((turns * 2 % length) > 0, 0)
+    return (cos / length.to(dtype), sin / length.to(dtype)) if inverse else (cos, sin)
+
+
+def _state_cost(splice: Splice, length: int) -> None:
+    if length > _LONGEST:
+        raise Declined(f"a Fourier transform has {length:,} points, and the limit is {_LONGEST:,}.")
+    factor = max(1, round(length / math.log2(max(length, 2))))
+    splice.remarks.append(f"A Fourier transform of {length:,} points takes about {factor} times the work of an FFT.")

@@ -1,0 +1,71 @@
+"""Pooling with dilation, any norm or indices: along one axis after another, each window is gathered and reduced."""
+
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
+
+from trtbisect.graph.protos import attributes
+from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.shaping import ints
+from trtbisect.rewrites.tools.splice import Splice, rewrite
+
+
+@rewrite("Gather and reduce the windows in the place of {nodes}.", "AveragePool", "LpPool", "MaxPool")
+def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> bool:
+    settings, op, source = attributes(node), splice.op, Formula.of(splice, node.input[0])
+    wants_indices, rank, power = any(node.output[1:]), len(settings["kernel_shape"]), settings.get("p", 2)
+    if source.dtype.kind != "f" or (wants_indices and settings.get("storage_order")):
+        return False
+    if settings.get("ceil_mode") and settings.get("count_include_pad"):  # ONNX and onnxruntime differ on the divisor.
+        return False
+    image = source.to(np.result_type(source.dtype, np.float32))
+    if node.op_type == "LpPool":
+        image = image.holding(op("Pow", image.apply("Abs").operand, np.array(power, image.dtype)))
+    numbers = op("Range", np.array(0, np.int64), op("Size", source.operand), np.array(1, np.int64))
+    indices = op("Reshape", numbers, op("Shape", source.operand))
+    for axis in reversed(range(2, rank + 2)):  # The last first, so that a tie goes to the first in row-major order.
+        size = Formula.size(splice, node.input[0], axis)
+        taps, end = _taps(settings, axis - 2, size)
+        inside, shape = (taps > -1) & (taps < size), ints(0, 0, *[1] * (rank + 1 - axis))
+        picked = taps.where(inside, 0).operand
+        windows = image.holding(op("Gather", image.operand, picked, axis=axis))
+        windows = windows.where(
+            inside.holding(op("Reshape", inside.operand, shape)), -np.inf if node.op_type == "MaxPool" else 0
+        )
+        if node.op_type == "MaxPool":
+            image = image.holding(op("ReduceMax", windows.operand, axes=[axis + 1], keepdims=0))
+            best = op("ArgMax", windows.operand, axis=axis + 1)
+            indices = op("GatherElements", op("Gather", indices, picked, axis=axis), best, axis=axis + 1)
+            indices = op("Squeeze", indices, axes=[axis + 1])
+        else:
+            image = windows.summed(axis + 1)
+        if node.op_type == "AveragePool":
+            counted = (taps < end if settings.get("count_include_pad") else inside).to(image.dtype).summed(1)
+            image /= image.holding(op("Reshape", counted.apply("Max", 1).operand, np.delete(shape, 1)))
+    if node.op_type == "LpPool":
+        image = image.holding(op("Pow", image.operand, np.array(1 / power, image.dtype)))
+    image.write(node.output[0])
+    if wants_indices:
+        op("Identity", indices, into=node.output[1])
+    splice.remarks.append(f"A pooling layer takes up to {max(settings['kernel_shape'])} times its input's memory.")
+    return True
+
+
+def _taps(settings: dict[str, Any], axis: int, size: Formula) -> tuple[Formula, Formula]:
+    """The positions in each window, and where the padding ends."""
+    rank, kernel, mode = len(settings["kernel_shape"]), settings["kernel_shape"][axis], settings.get("auto_pad", b"")
+    stride, dilation = (settings.get(name, [1] * rank)[axis] for name in ("strides", "dilations"))
+    before, after = (size.holding(ints(pad)) for pad in settings.get("pads", [0] * 2 * rank)[axis::rank])
+    extent = (kernel - 1) * dilation + 1
+    if mode.startswith(b"SAME"):
+        padding = ((size - 1) / stride * stride + extent - size).apply("Max", 0)
+        before = (padding + int(mode == b"SAME_LOWER")) / 2
+        after = padding - before
+    count = (size + before + after - extent) / stride + 1
+    if settings.get("ceil_mode"):  # But no window starts in the padding at the end.
+        rounded_up = (size + before + after + (stride - 1 - extent)) / stride + 1
+        count = rounded_up.apply("Min", (size + before - 1) / stride + 1)
+    return count.counting(0, 2) * stride - before + size.holding(
+        np.arange(kernel, dtype=np.int64) * dilation
+    ), size + after

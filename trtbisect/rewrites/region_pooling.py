@@ -1,0 +1,57 @@
+"""RoiAlign with a fixed number of samples: each is a weighted sum of four pixels, and each bin is their mean."""
+
+import itertools
+
+import numpy as np
+from onnx import NodeProto
+
+from trtbisect.graph.protos import attributes
+from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.shaping import ints, joined, sizes_of
+from trtbisect.rewrites.tools.splice import Splice, rewrite
+
+
+@rewrite("Gather and average the samples in the place of {nodes}.", "RoiAlign")
+def gather_instead_of_roi_align(splice: Splice, node: NodeProto) -> bool:
+    settings, op, image = attributes(node), splice.op, Formula.of(splice, node.input[0])
+    if settings.get("mode", b"avg") != b"avg" or (ratio := settings.get("sampling_ratio", 0)) <= 0:
+        return False
+    usual = b"half_pixel" if splice.graph.opset >= 16 else b""
+    is_centred = settings.get("coordinate_transformation_mode", usual) == b"half_pixel"
+    boxes = Formula.of(splice, node.input[1]).to(np.float32) * settings.get("spatial_scale", 1) - 0.5 * is_centred
+    height, width = sizes = [Formula.size(splice, node.input[0], axis) for axis in (2, 3)]
+    neighbours = []
+    # The axes are the box, its rows of bins, their samples, its columns of bins and their samples.
+    for size, column, name, shape in zip(
+        sizes, (1, 0), ("height", "width"), ([-1, ratio, 1, 1], [-1, ratio]), strict=True
+    ):
+        start, end = (
+            boxes.holding(op("Reshape", op("Gather", boxes.operand, ints(at), axis=1), ints(-1, 1, 1, 1, 1)))
+            for at in (column, column + 2)
+        )
+        count, extent = settings.get(f"output_{name}", 1) * ratio, end - start
+        shares = boxes.holding(((np.arange(count, dtype=np.float32) + 0.5) / count).reshape(shape))
+        neighbours.append(_neighbours(start + (extent if is_centred else extent.apply("Max", 1)) * shares, size))
+    channels_last = op("Transpose", image.operand, perm=[0, 2, 3, 1])
+    pixels = op("Reshape", channels_last, joined(splice, ints(-1), sizes_of(splice, node.input[0], [1])))
+    first_row = height.holding(op("Reshape", node.input[2], ints(-1, 1, 1, 1, 1))) * height
+    terms = []
+    for (row, row_weight), (column_index, column_weight) in itertools.product(*neighbours):
+        weight = op("Unsqueeze", (row_weight * column_weight / ratio**2).to(image.dtype).operand, axes=[5])
+        terms.append(
+            image.holding(op("Gather", pixels, ((first_row + row) * width + column_index).operand))
+            * image.holding(weight)
+        )
+    op("Transpose", sum(terms[1:], terms[0]).summed(4).summed(2).operand, perm=[0, 3, 1, 2], into=node.output[0])
+    splice.remarks.append(f"A RoiAlign takes {4 * ratio**2} times its output's memory.")
+    return True
+
+
+def _neighbours(place: Formula, size: Formula) -> list[tuple[Formula, Formula]]:
+    """The pixels before and after each sample, with their weights."""
+    last = size.to(place.dtype) - 1
+    counts = 1 - ((place < -1) | (place > last + 1)).to(place.dtype)
+    place = place.apply("Max", 0).apply("Min", last)
+    low = place.apply("Floor")
+    high = (low + 1).apply("Min", last)
+    return [(low.to(np.int64), (1 - (place - low)) * counts), (high.to(np.int64), (place - low) * counts)]

@@ -1,0 +1,1 @@
+"""What the rewrites share."""

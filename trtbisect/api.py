@@ -24,6 +24,8 @@ from trtbisect.trials.head_start import start_early
 from trtbisect.trials.meter import Meter, Progress
 
 StrPath = str | os.PathLike[str]
+Dims = Mapping[str, int | Sequence[int]] | Sequence[str]
+"""By name, one size or the minimum, optimum and maximum. Or as --dim spells them."""
 _EXIT_CODES = {"reduced": 0, "builds": 3, "environment": 4, "partial": 5, "fixed": 0, "split": 0, "blocked": 5}
 
 
@@ -67,6 +69,7 @@ def reduce(
     rtol: float | None = None,
     load_inputs: StrPath | None = None,
     from_log: StrPath | None = None,
+    dims: Dims = (),
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Does what `trtbisect MODEL FLAGS` does. `flags` are trtexec's; the other arguments are trtbisect's own flags.
@@ -106,6 +109,7 @@ def reduce(
         rtol=rtol,
         load_inputs=_path(load_inputs),
         logged_failure=logged_failure,
+        dims=_dim_flags(dims),
     )
     return run_job(options, meter=Meter(budget, progress))
 
@@ -130,6 +134,8 @@ def fix(
     jobs: int | None = None,
     repeat: int = 1,
     anonymize: bool = False,
+    dims: Dims = (),
+    tolerance: float | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Does what `trtbisect fix MODEL FLAGS` does, with arguments as those of `reduce`.
@@ -160,6 +166,8 @@ def fix(
         freeze=_several(freeze),
         approximate=approximate,
         split=split,
+        dims=_dim_flags(dims),
+        tolerance=tolerance,
     )
     meter, builder = Meter(budget, progress), _builder_for(options)
     with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
@@ -174,7 +182,7 @@ def run_job(options: Options, builder: Builder | None = None, meter: Meter | Non
     meter = meter or Meter(options.budget)
     builder = builder or _builder_for(options)
     with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
-        starts_whole = not (folder.journal.exists() or options.logged_failure or options.check)
+        starts_whole = not (folder.journal.exists() or options.logged_failure or options.check or options.dims)
         model = options.model if starts_whole and options.goal == "build" else None
         head_start = start_early(builder, model, options.flags.settings, options.timeout, options.jobs)
         from trtbisect.pipeline import Pipeline
@@ -205,6 +213,12 @@ def _with_logged(
     elif left := [word for word in logged if word not in taken]:
         parsed.notes.append(f"--check has no {{flags}}, so it must itself apply the log's {' '.join(left)}")
     return parsed
+
+
+def _dim_flags(dims: Dims) -> tuple[str, ...]:
+    if not isinstance(dims, Mapping):
+        return _several(dims)
+    return tuple(f"{name}={':'.join(map(str, _several(sizes)))}" for name, sizes in dims.items())
 
 
 def _several(given: Any) -> tuple[Any, ...]:

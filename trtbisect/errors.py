@@ -15,3 +15,7 @@ class EnvironmentFault(Exception):
 
 class Unreachable(EnvironmentFault):
     """The host that builds does not answer, which casts no doubt on what it said before."""
+
+
+class DiskFull(Unreachable):
+    """The host that builds has no room for our files."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtbisect.builders.base import Toolchain
-from trtbisect.failure.model import Failure
+from trtbisect.failure.model import AtFault, Failure
 from trtbisect.isolate.repro import Repro
 from trtbisect.settings import Settings
 from trtbisect.trials.candidate import Candidate
@@ -16,7 +16,7 @@ Status = Literal["reduced", "partial", "builds", "environment"]
 Effect = Literal["fails", "builds", "fails differently", "not applicable", "unknown"]
 
 
-AtFault = Literal["tensorrt", "unsupported", "model", "flags", "machine", "unknown"]
+Fp32Reason = Literal["overflow", "underflow", "cancellation", "position", "drift", "author", "rewrite", "build"]
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,8 @@ class FixStep:
     nodes: list[NamedNode]
     exact: bool
     deviation: float | None = None
+    cure: str = ""
+    """Its id."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class Obstacle:
 @dataclass(frozen=True)
 class SavedStage:
     file: str
+    """Relative to the output folder, or the full path of the user's own model."""
     settings: Settings | None
     """None if it runs in onnxruntime."""
     nodes: int
@@ -138,11 +141,43 @@ class MetBug:
     has_bundle: bool
 
 
+@dataclass(frozen=True)
+class NetworkPoint:
+    """One tensor on the way through the model."""
+
+    node: str
+    peak: float
+    error_before: float
+    error_after: float | None
+    in_fp32: bool
+    is_first_wrong: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    """How the results of what is delivered compare with the original's."""
+
+    by: Literal["engine", "onnxruntime", "nothing"] = "nothing"
+    own_inputs: int = 0
+    tolerance: float | None = None
+    outputs: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The deviation of each, and its own tolerance."""
+    is_rounding: bool = False
+    """The deviations are no more than the rounding of the types explains."""
+    summary: str = "Not compared: the model does not build yet."
+
+    @property
+    def passed(self) -> bool | None:
+        return all(deviation <= limit for deviation, limit in self.outputs.values()) if self.outputs else None
+
+
 @dataclass
 class Repaired:
     """What `trtbisect fix` has done so far."""
 
     status: Literal["fixed", "split", "blocked", "builds"] = "blocked"
+    builds: bool = False
+    """Also when it is blocked for its results."""
     first_failure: Failure | None = None
     steps: list[FixStep] = field(default_factory=list)
     remaining: list[Obstacle] = field(default_factory=list)
@@ -150,14 +185,15 @@ class Repaired:
     partial: Settings | None = None
     """Those of partial.onnx, if there is one."""
     split_offer: str = ""
-    deviation: float | None = None
-    drifts: bool = False
-    """Steps that are each exact add up to more than rounding."""
+    checked: Checked = field(default_factory=Checked)
+    fp32_nodes: list[tuple[str, Fp32Reason]] = field(default_factory=list)
+    profile: list[NetworkPoint] = field(default_factory=list)
+    milliseconds: float | None = None
     bugs: list[MetBug] = field(default_factory=list)
 
     @property
     def is_exact(self) -> bool:
-        return not self.drifts and all(step.exact for step in self.steps)
+        return self.checked.is_rounding and all(step.exact for step in self.steps)
 
 
 @dataclass

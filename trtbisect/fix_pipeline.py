@@ -1,39 +1,48 @@
-"""`trtbisect fix` in order: freeze, repair, compare, deliver."""
+"""`trtbisect fix` in order: freeze, check the model, repair, compare, deliver."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from onnx import TensorProto
 
 from trtbisect.builders.base import Builder
-from trtbisect.errors import EnvironmentFault
+from trtbisect.diagnosis.model_check import ModelCheck
+from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import Json
-from trtbisect.findings import Findings, FixStep, Obstacle, Repaired
-from trtbisect.fixes.bugs import write_bug
-from trtbisect.fixes.chain_check import check_chain
-from trtbisect.fixes.comparisons import Comparisons
+from trtbisect.findings import Checked, Findings, FixStep, Obstacle, Repaired, SavedStage
+from trtbisect.fixes.chain_check import misfits
+from trtbisect.fixes.delivery import checked, fp32_nodes
 from trtbisect.fixes.loop import Repair
+from trtbisect.fixes.obstacles import wrong_results
 from trtbisect.fixes.staging import NoVerdict, Staging
-from trtbisect.graph.freeze import frozen, read_frozen_values
+from trtbisect.graph.freeze import frozen
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import all_nodes, is_op
 from trtbisect.graph.unsigned_weights import with_unsigned_weights
 from trtbisect.opening import open_job
 from trtbisect.options import Options
+from trtbisect.precision.profile import network_profile
 from trtbisect.report.fix_report import write_fix_report
 from trtbisect.report.folder import Folder, record_bug
 from trtbisect.report.repro_files import save_model
-from trtbisect.results.equivalence import Agreement
+from trtbisect.results.judge import Judge, rounds
+from trtbisect.results.measure import Comparison
+from trtbisect.results.step_cache import StepComparisons
+from trtbisect.results.varied_inputs import Inputs
 from trtbisect.text import counted
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter, OutOfTime
+from trtbisect.trials.runtime import Runtime
 
 _MISREAD = "TensorRT may read this model's uint8 Q/DQ as int8, with only a warning. Check the engine with --accuracy."
 _SATURATES = (
     "The results were compared in exact integer arithmetic. On an x86 processor without VNNI, onnxruntime's own "
     "products of uint8 and int8 saturate, and there the original gives other results."
+)
+_NOT_ANONYMOUS = (
+    "Only bugs/N/bundle.zip is anonymous. Send nothing else from this folder: report.html, report.json, fixed.onnx, "
+    "partial.onnx, stages/, private/, bugs/N/report.json and bugs/N/private/ have your real names or weights."
 )
 _RESUME = "The same command resumes from here."
 
@@ -67,74 +76,117 @@ class FixPipeline:
         options, result = self._options, self._result
         opened = open_job(options, self._builder, self._meter, self._folder, self._findings, stack)
         trials, self._findings.original = opened.isolation.trials, opened.source
-        start = self._with_frozen_inputs(opened.source)
+        original = self._with_frozen_inputs(opened.source, opened.frozen)
+        if options.anonymize:
+            self._note(_NOT_ANONYMOUS)
         if not trials.journal.is_empty():
             opened.isolation.machine.require_healthy()
         staging = Staging(opened.isolation, self._folder.work / "result")
-        comparisons = Comparisons(trials.runtime, opened.given, self._folder.private / "comparisons.json")
-        self._repair = repair = Repair(start, staging, comparisons, result, options.approximate, options.split)
-        builds = repair.run() and self._stages_hold(repair)
+        comparisons = StepComparisons(trials.runtime, opened.given, self._folder.private / "comparisons.json")
+        self._repair = repair = Repair(original, staging, comparisons, result, options.approximate, options.split)
+        with self._meter.during("checking"):
+            check = repair.mend()
+            judge = check and self._judge_for(original, repair.case, trials.runtime, opened.given)
+        if not (check and judge):
+            result.checked = Checked(tolerance=options.tolerance, summary="Not compared: your model does not run.")
+            self._keep_partial(repair)
+            return
+        builds = repair.run(judge) and self._stages_fit(repair, judge)
+        if check.range_note and (note := ModelCheck(trials.runtime, repair.case.graph, opened.given).range_note):
+            self._note(note)
+        if rounds(staging.stages(repair.case)):
+            result.fp32_nodes = fp32_nodes(repair.case, result.steps, repair.accuracy_steps)
         if builds and _quantizes_to_uint8(repair.case.graph):
             self._note(_MISREAD)
-        if builds and not result.steps and not result.remaining:
-            result.status = "builds"
-            self._folder.set_results_aside()
-            return
-        with self._meter.during("comparing"):
-            result.deviation = self._overall(start, repair).deviation
-        if result.steps and with_unsigned_weights(start.graph) is not start.graph.model:
+        if result.steps and with_unsigned_weights(original.graph) is not original.graph.model:
             self._note(_SATURATES)
-        self._folder.set_results_aside()
-        if builds and (options.split or not result.remaining):
-            result.status = "split" if result.remaining else "fixed"
-            result.stages = staging.deliver(repair.case, self._folder.root)
-        else:
-            self._keep_partial(repair)
-            if builds:
-                self._suggest_split(repair)
+        self._conclude(repair, judge, builds)
         self._write_bugs(repair)
 
-    def _with_frozen_inputs(self, source: Candidate) -> Candidate:
-        values = read_frozen_values(source.graph, self._options.freeze)
+    def _judge_for(self, original: Candidate, mended: Candidate, runtime: Runtime, given: list[Inputs]) -> Judge:
+        """It compares with the user's model, or with the mended one if only that runs."""
+        at_its_shapes = original.with_graph(original.graph.derive(original.graph.model, mended.graph.shapes.values()))
+        judge = Judge(runtime, at_its_shapes, given, self._options.tolerance)
+        if mended.graph.model is not original.graph.model and judge.expected(judge.samples([])[0]).error:
+            self._note("Your model does not run as it is, so the results are compared with the corrected one.")
+            judge = Judge(runtime, mended, given, self._options.tolerance)
+        for number, sample in enumerate(judge.own, 1):
+            if (run := judge.expected(sample)).error and run.loaded and run.finished:
+                raise InputError(
+                    f"your model does not run on set {number} of {self._options.load_inputs}: {run.reason}; "
+                    "give inputs that it takes"
+                )
+        return judge
+
+    def _conclude(self, repair: Repair, judge: Judge, builds: bool) -> None:
+        """The status is set last, so that a run which is stopped before that does not claim it."""
+        options, result, staging = self._options, self._result, repair.staging
+        comparison = self._compare(repair, judge) if builds or result.steps else Comparison()
+        result.builds = builds and (options.split or not result.remaining)
+        if not result.builds:
+            if builds and comparison.passed is not False:
+                self._suggest_split(repair)
+            self._keep_partial(repair)
+        elif obstacle := self._in_the_results(repair, comparison):
+            result.remaining = [obstacle, *result.remaining]
+            self._keep_partial(repair)
+        else:
+            self._folder.set_results_aside()
+            needs_nothing = not (result.steps or result.remaining or comparison.passed is False)
+            built = staging.stages(repair.case)[0]
+            if needs_nothing and built.graph.file:
+                result.stages = [SavedStage(str(options.model.absolute()), built.settings, built.graph.node_count)]
+            else:
+                result.stages = staging.deliver(repair.case, self._folder.root)
+            result.status = "builds" if needs_nothing else "split" if result.remaining else "fixed"
+
+    def _compare(self, repair: Repair, judge: Judge) -> Comparison:
+        stages, trials = repair.staging.stages(repair.case), repair.staging.isolation.trials
+        with self._meter.during("comparing"):
+            comparison = judge.compare(stages)
+            self._result.checked = checked(judge, stages, comparison, judge.default_tolerances(stages))
+            searches = sorted(repair.accuracy_steps, key=lambda search: search.step is None)
+            if searches and (choice := searches[0].choice):
+                before, after = trials.lowered(searches[0].before), trials.lowered(repair.case)
+                changed = None if before.digest == after.digest else after
+                self._result.profile = network_profile(trials.runtime, choice, before, changed, judge.tolerance(stages))
+        return comparison
+
+    def _in_the_results(self, repair: Repair, comparison: Comparison) -> Obstacle | None:
+        if comparison.passed is None and self._options.tolerance is not None:
+            advice = "--tolerance asks for a comparison. Make one possible, or remove --tolerance."
+            return Obstacle(comparison.sentence(), "Unchecked results", [], "unknown", advice)
+        if comparison.passed is not False or self._options.approximate:
+            return None
+        advice = "Each step alone keeps the results, but all of them together do not."
+        if rounds(repair.staging.stages(repair.case)):
+            advice = "No choice of nodes in fp32 was found that helps. Try it without --fp16 and --bf16."
+        return wrong_results(comparison, "unknown", advice)
+
+    def _with_frozen_inputs(self, source: Candidate, values: Inputs) -> Candidate:
         for name, array in values.items():
-            shown = ", ".join(map(str, array.reshape(-1)[:8])) + ", ..." * (array.size > 8)
-            self._result.steps.append(FixStep(f"Make the input {name} the constant {shown}.", "--freeze", [], True))
+            shown = ", ".join(map(str, array.flat[:8])) + (", ..." if array.size > 8 else "")
+            self._result.steps.append(
+                FixStep(f"Made the input {name} the constant {shown}.", "--freeze", [], True, cure="freeze")
+            )
         return source.with_graph(frozen(source.graph, values)) if values else source
 
-    def _stages_hold(self, repair: Repair) -> bool:
-        """Whether the stages, if there are any, give the model's results. Those that misjudge a size are made anew."""
-        staging, runtime = repair.staging, repair.staging.isolation.trials.runtime
+    def _stages_fit(self, repair: Repair, judge: Judge) -> bool:
+        """Stages that misjudge a size are made anew."""
+        staging = repair.staging
         while staging.outside:
             pieces = staging.pieces(repair.case)
             if not any(piece.in_tensorrt for piece in pieces):
                 self._note("No split helps: every node would be left to onnxruntime.")
                 return False
             with self._meter.during("comparing"):
-                agreement, misfits = check_chain(runtime, repair.case.graph, pieces, repair.comparisons.given)
-            if not misfits:
-                if agreement.same is False:
-                    self._note("No split is offered: its stages did not give the model's results.")
-                elif agreement.same is None and self._options.split:
-                    self._note("The stages could not be compared: onnxruntime does not run the model repeatably.")
-                return agreement.same is not False
-            staging.unbounded |= misfits
-            if not repair.run():
+                found = misfits(judge.runtime, repair.case.graph, pieces, repair.comparisons.given)
+            if not found:
+                break
+            staging.unbounded |= found
+            if not repair.run(judge):
                 return False
         return True
-
-    def _overall(self, start: Candidate, repair: Repair) -> Agreement:
-        steps, case = self._result.steps, repair.case
-        if repair.staging.isolation.trials.toolchain.needs_rewrite(case.settings):  # The file is in half precision.
-            start = start.with_settings(replace(start.settings, fp16=False, bf16=False))
-        elif len(steps) == 1 and steps[0].deviation is not None:
-            return Agreement(deviation=steps[0].deviation)
-        if repair.case.graph.shapes != start.graph.shapes:  # The model may not run at the shapes that it had.
-            start = start.with_graph(start.graph.derive(start.graph.model, repair.case.graph.shapes.values()))
-        agreement = repair.comparisons.between(start, repair.case, to_the_end=True)
-        if agreement.same is False and self._result.is_exact:
-            self._result.drifts = True
-            self._note("Each step keeps the results up to rounding, but all of them and the precision do not.")
-        return agreement
 
     def _suggest_split(self, repair: Repair) -> None:
         pieces = repair.staging.pieces(repair.case)
@@ -145,6 +197,7 @@ class FixPipeline:
         )
 
     def _keep_partial(self, repair: Repair) -> None:
+        self._folder.set_results_aside()
         if self._result.steps:
             case = repair.staging.isolation.trials.lowered(repair.case)
             save_model(case, self._folder.root / "partial.onnx")
@@ -152,13 +205,14 @@ class FixPipeline:
 
     def _write_bugs(self, repair: Repair) -> None:
         """Nothing that goes wrong here may cost the user the model."""
-        for number, bug in enumerate(repair.bugs, 1):
+        if repair.bugs.met and self._result.stages:
+            self._report()
+            self._meter.announce(f"The model is ready in {self._options.output}. Now writing a bug report for NVIDIA.")
+        for number in range(1, len(repair.bugs.met) + 1):
             try:
                 with self._meter.during("report"):
-                    trials = repair.staging.isolation.trials
-                    self._result.bugs.append(
-                        write_bug(bug, number, self._findings, self._folder, trials, self._options)
-                    )
+                    if bug := repair.bugs.write(number, self._findings, self._folder, self._options):
+                        self._result.bugs.append(bug)
             except (OutOfTime, EnvironmentFault):
                 self._note(f"The run ended before the bundle of a TensorRT bug was written. {_RESUME}")
             except Exception:
@@ -174,9 +228,10 @@ class FixPipeline:
             *self._result.remaining,
             Obstacle(cause, "What was not looked into", [], "unknown", f"{reason} {_RESUME}"),
         ]
-        self._folder.set_results_aside()
         if self._repair:
             self._keep_partial(self._repair)
+        else:
+            self._folder.set_results_aside()
 
     def _report(self) -> Json:
         if self._findings.toolchain:

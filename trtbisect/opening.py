@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from trtbisect.builders.base import Builder
 from trtbisect.findings import Findings
+from trtbisect.graph.freeze import read_frozen_values
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.weights import WeightStore
 from trtbisect.isolate.isolation import Isolation
@@ -28,6 +29,8 @@ from trtbisect.trials.scheduler import Trials
 class Opened:
     source: Candidate
     """The user's model, not lowered."""
+    frozen: Inputs
+    """The values of the inputs that are to be constants."""
     given: list[Inputs]
     """The user's own inputs."""
     isolation: Isolation
@@ -42,14 +45,15 @@ def open_job(
     settings = options.flags.settings
     if options.goal == "build":
         settings = replace(settings, shapes=tuple(replace(shape, run=None) for shape in settings.shapes))
-    graph, notes = load_graph(options.model, WeightStore(folder.work), settings.shapes)
-    job = (Candidate(graph, settings).digest, options.goal, options.tolerance, options.anonymize)
+    graph, notes = load_graph(options.model, WeightStore(folder.work), settings.shapes, options.dims)
+    job = (Candidate(graph, settings).digest, options.goal, options.accuracy_tolerances, options.anonymize)
     findings.job = hashlib.sha256(repr(job).encode()).hexdigest()[:16]
-    given = []
+    frozen, given = read_frozen_values(graph, options.freeze), list[Inputs]()
     if options.load_inputs:
-        from trtbisect.results.tensors import load_inputs
+        from trtbisect.results.user_inputs import load_inputs
 
-        given = load_inputs(options.load_inputs, graph)
+        given, more_notes = load_inputs(options.load_inputs, graph, frozen)
+        notes += more_notes
     findings.toolchain = toolchain = builder.toolchain()
     source, builder_notes = prepare(graph, settings, builder, runtime)
     classic = toolchain.version if toolchain.product == "TensorRT" else None
@@ -60,4 +64,4 @@ def open_job(
     criteria = (options.fail_regex, options.fail_codes)
     trials = Trials(builder, journal, runtime, meter, jobs, options.timeout, options.goal, criteria)
     stack.enter_context(closing(trials))
-    return Opened(source, given, Isolation(trials, MachineCheck(trials, source), options.repeat))
+    return Opened(source, frozen, given, Isolation(trials, MachineCheck(trials, source), options.repeat))

@@ -42,12 +42,16 @@ class Options:
     approximate: bool = False
     split: bool = False
     ssh: str | None = None
+    dims: tuple[str, ...] = ()
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         for flag in ("timeout", "budget", "jobs", "repeat"):
             value = getattr(self, flag)
             if value is not None and not 0 < value < 1e9:
                 raise InputError(f"--{flag} must be a positive number, not {value}")
+        if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
+            raise InputError(f"--tolerance must be a number from 0 up, such as 0.02 for 2%, not {self.tolerance}")
         self._check_running()
 
     @property
@@ -55,7 +59,7 @@ class Options:
         return "run" if self.run or self.accuracy else "build"
 
     @property
-    def tolerance(self) -> dict[str, float]:
+    def accuracy_tolerances(self) -> dict[str, float]:
         """Empty without --accuracy."""
         given = {"atol": self.atol, "rtol": self.rtol} if self.accuracy else {}
         return {name: _DEFAULT_TOLERANCE if value is None else float(value) for name, value in given.items()}

@@ -170,7 +170,8 @@ class Pipeline:
 
     def _follow_up(self, opened: Opened, original: Candidate, repro: Repro) -> None:
         from trtbisect.diagnosis.attribution import attribute
-        from trtbisect.fixes.workarounds import diagnose
+        from trtbisect.fixes.diagnose import diagnose
+        from trtbisect.results.judge import Judge
         from trtbisect.sharing.bundle import write_bundle
 
         options, findings, isolation = self._options, self._findings, opened.isolation
@@ -189,7 +190,9 @@ class Pipeline:
                     self._results.record(other, number)
         if options.workarounds:
             with self._keeping_the_repro("the search for workarounds"):
-                diagnose(findings, isolation, self._folder, opened.source, opened.given)
+                diagnose(
+                    findings, isolation, self._folder, Judge(isolation.trials.runtime, opened.source, opened.given)
+                )
         fails_any_model = False
         with self._keeping_the_repro("the check of the flags"):
             fails_any_model = isolation.machine.fails_any_model(repro)

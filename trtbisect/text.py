@@ -97,3 +97,31 @@ def counted(number: int, noun: str) -> str:
 
 def listed(items: list[str], most: int) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def in_words(number: int) -> str:
+    """Such as "12.9 billion"."""
+    for size, word in ((10**12, "trillion"), (10**9, "billion"), (10**6, "million")):
+        if number >= size:
+            return f"{number / size:,.1f} {word}".replace(".0 ", " ")
+    return f"{number:,}"
+
+
+def in_bytes(number: int) -> str:
+    for size, unit in ((10**9, "GB"), (10**6, "MB"), (10**3, "kB")):
+        if number >= size:
+            return f"{number / size:,.1f} {unit}".replace(".0 ", " ")
+    return counted(number, "byte")
+
+
+def percent(share: float) -> str:
+    """With two digits that matter, and no exponent."""
+    rounded = float(f"{100 * share:.2g}")
+    return f"{rounded:,.12f}".rstrip("0").rstrip(".") + "%"
+
+
+def short_number(value: float) -> str:
+    """Such as "3,001" or "4.5e8"."""
+    if 100 <= value < 1e6:
+        return f"{value:,.0f}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.2g}")

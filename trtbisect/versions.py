@@ -26,6 +26,7 @@ from trtbisect.report.environment import VERSIONS_SCHEMA
 from trtbisect.report.folder import claimed
 from trtbisect.settings import Settings
 from trtbisect.trials.canaries import require_passes, require_sound_machine, run_canaries
+from trtbisect.trials.lowering import lowered
 from trtbisect.trials.prepare import prepare
 from trtbisect.trials.runner import Conditions, TrialRunner
 from trtbisect.trials.verdict import ANY_FAILURE
@@ -138,7 +139,7 @@ def _try_release(
         release.notes += notes
         if toolchain.needs_rewrite(case.settings):
             release.notes.append("The model was rewritten to the reduced precision, as the network is strongly typed.")
-        require_sound_machine(trial := runner.run(case, Conditions(timeout)))
+        require_sound_machine(trial := runner.run(lowered(case, toolchain), Conditions(timeout)))
     except InputError as refusal:
         release.status, release.cause = "skipped", str(refusal)
         return

@@ -20,6 +20,8 @@ class Setup:
     with_polygraphy: bool
     jobs: int | None
     trtexec: str | None
+    torch_python: str
+    """Has what `models.pretrained` needs, and AutoCast."""
 
     def python(self, release: str) -> str:
         if release == CLASSIC:

@@ -22,6 +22,7 @@ from scripts.bench.conformance import sweep_conformance
 from scripts.bench.contest import Contest
 from scripts.bench.fix_suites import FIX_SUITES
 from scripts.bench.logs import FILLERS, explain_large_log
+from scripts.bench.precision_suite import precision
 from scripts.bench.scale import driver_cost, write_heavy_model
 from scripts.bench.setup import Setup
 from scripts.bench.table import head, row
@@ -164,10 +165,14 @@ def conformance(setup: Setup) -> bool:
     return figures.crashes == 0 and figures.confirmed == figures.reductions
 
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (corpus, seeds, reordered, resnet, minilm, published, ssh, scale, logs, conformance, gpu)
-} | FIX_SUITES
+SUITES = (
+    {
+        suite.__name__: suite
+        for suite in (corpus, seeds, reordered, resnet, minilm, published, ssh, scale, logs, conformance, gpu)
+    }
+    | FIX_SUITES
+    | {"precision": precision}
+)
 
 
 def _race(setup: Setup, entries: Iterable[Entry]) -> bool:

@@ -19,11 +19,11 @@ from tests.fixes.typed_support import (
     standalone,
 )
 from trtbisect.builders.base import Request
-from trtbisect.rewrites import float_only_operators
 from trtbisect.rewrites.agreeing_types import agree_types
 from trtbisect.rewrites.booleans import widen_booleans
 from trtbisect.rewrites.float_only_operators import spell_out_integer_operators
 from trtbisect.rewrites.narrow_integers import widen_narrow_integers
+from trtbisect.rewrites.tools import cost
 from trtbisect.rewrites.tools.carriers import RANGES
 from trtbisect.settings.parse import parse_flags
 
@@ -150,9 +150,9 @@ def test_integer_operators_are_spelled_out(given, indexed, runtime):
 
 
 def test_a_large_or_a_float_product_is_left(indexed, runtime, monkeypatch):
-    monkeypatch.setattr(float_only_operators, "_MOST_PRODUCTS", 23)
+    monkeypatch.setattr(cost, "MOST_ELEMENTS", 23)
     found = spell_out_integer_operators.at(indexed(on_integers("MatMul", (2, 3), (3, 4))[0]), ["y"], runtime)
-    assert found.graph is None and "24 products" in found.remarks[0]
+    assert found.graph is None and "24 elements" in found.reasons[0]
     plain = made([node("MatMul", "x x", "y")], {"x": floats(2, 2)})
     assert spell_out_integer_operators(indexed(plain), ["y"], runtime) is None
 

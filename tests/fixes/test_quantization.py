@@ -245,7 +245,7 @@ def test_channels_last_is_declined(indexed, runtime):
     pooling = fused("QLinearGlobalAveragePool", "x s z s z", "y", channels_last=1)
     graph = indexed(made([pooling], {"x": integers(np.uint8, 1, 2, 2, 3)}, {"s": SCALE, "z": np.uint8(1)}))
     found = everywhere(lower_quantization, graph, runtime)
-    assert found.graph is None and "channels last" in found.remarks[0]
+    assert found.graph is None and "channels last" in found.reasons[0]
 
 
 def packed(bits=4, rows=64, zeros=None, opset=21, dtype=np.float32, **settings):
@@ -291,7 +291,7 @@ def test_int8_activations_make_unpacking_approximate(indexed, runtime):
 def test_unpacking_has_a_limit(indexed, runtime, monkeypatch):
     monkeypatch.setattr(packed_weights, "_MOST_WEIGHTS", 100)
     found = unpack_weights.at(indexed(packed()[0]), ["y"], runtime)
-    assert found.graph is None and "the limit is 100" in found.remarks[0]
+    assert found.graph is None and "the limit is 100" in found.reasons[0]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.fixes.rewriting import RANDOM, everywhere, floats, model_of, nodes_of
 from trtbisect.builders.base import Request
 from trtbisect.builders.choose import open_builder
 from trtbisect.graph.weights import save_standalone
-from trtbisect.results.equivalence import Equivalence
+from trtbisect.results.step_check import compare_rewrite
 from trtbisect.rewrites import reducing_scatter
 from trtbisect.rewrites.bitwise import calculate_instead_of_bits
 from trtbisect.rewrites.columns_to_image import gather_instead_of_col2im
@@ -187,7 +187,7 @@ def test_a_scatter_past_the_limit_says_so(indexed, runtime):
     feeds = {"x": floats(2**15), "i": np.zeros(2**15, np.int64), "u": floats(2**15)}
     graph = indexed(model_of("ScatterElements x i u reduction='max' > y", feeds))
     rewritten = everywhere(reduce_instead_of_scattering, graph, runtime)
-    assert rewritten.graph is None and "limit" in rewritten.remarks[0]
+    assert rewritten.graph is None and "limit" in rewritten.reasons[0]
 
 
 @pytest.mark.parametrize(("inverse", "onesided", "parts"), [(0, 0, 1), (0, 1, 1), (0, 0, 2), (1, 0, 2), (1, 1, 2)])
@@ -487,13 +487,13 @@ def builder():
         yield real
 
 
-@pytest.mark.parametrize("rewrite", REFUSED, ids=lambda rewrite: rewrite.edit.__name__)
+@pytest.mark.parametrize("rewrite", REFUSED, ids=lambda rewrite: rewrite.id)
 def test_what_was_refused_builds(rewrite, builder, indexed, runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr("trtbisect.results.equivalence._MOST_SETS", 7)
+    monkeypatch.setattr("trtbisect.results.step_check._MOST_SETS", 7)
     proto, flags = REFUSED[rewrite]()
     original = indexed(proto, flags)
     changed = everywhere(rewrite, original, runtime).graph
-    assert Equivalence(runtime, original).of_rewrite(changed).same is True
+    assert compare_rewrite(runtime, original, changed).passed is True
     for graph, name in ((original, "before.onnx"), (changed, "after.onnx")):
         save_standalone(graph.model, graph.store.folder, tmp_path / name)
         outcome = builder.build(Request(tmp_path / name, parse_flags(flags).settings))

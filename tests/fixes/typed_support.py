@@ -9,7 +9,7 @@ from models.parts import model, node
 from trtbisect.builders.base import Request
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.graph.weights import save_standalone
-from trtbisect.results.equivalence import Equivalence
+from trtbisect.results.step_check import compare_rewrite
 from trtbisect.settings import Settings
 
 
@@ -76,4 +76,4 @@ def assert_cured(rewrite, graph, runtime, builder):
     assert not builder.build(Request(standalone(graph), Settings())).passed
     after = builder.build(Request(standalone(rewritten), Settings()))
     assert after.passed, after.log
-    assert Equivalence(runtime, graph).of_rewrite(rewritten).same is True
+    assert compare_rewrite(runtime, graph, rewritten).passed is True

@@ -12,7 +12,7 @@ from models.parts import const, model, node, value, weights
 from tests.fake import ops
 from tests.random_models import FLAGS, random_model
 from trtbisect.graph.precision import count_typed, lower, widen
-from trtbisect.results.equivalence import Equivalence
+from trtbisect.results.step_check import compare_rewrite
 from trtbisect.rewrites.both_branches import select_instead_of_branching
 from trtbisect.rewrites.composites import expand_composites
 from trtbisect.rewrites.constants import fold_constants
@@ -24,7 +24,7 @@ from trtbisect.rewrites.wide_nodes import split_wide_nodes
 
 
 def gives_same_results(runtime, original, changed):
-    return Equivalence(runtime, original).of_rewrite(changed).same
+    return compare_rewrite(runtime, original, changed).passed
 
 
 def through_a_sequence():

@@ -21,9 +21,13 @@ from tests.fake import ops
 from tests.main.test_workarounds import builds
 from tests.traps import model, profile
 from trtbisect.cli.app import run
-from trtbisect.fixes import rewriting
+from trtbisect.fixes import loop, obstacles
+from trtbisect.fixes.cures import CURES
+from trtbisect.fixes.cures.rewriting import by_rewrite
 from trtbisect.graph.protos import all_nodes
-from trtbisect.rewrites.tools.splice import rewrite
+from trtbisect.rewrites.dilated_kernels import spread_dilated_kernels
+from trtbisect.rewrites.reducing_scatter import reduce_instead_of_scattering
+from trtbisect.rewrites.tools.rewrite import rewrite
 
 ROWS = profile("1x4", "8x4", "40x4")
 
@@ -31,6 +35,17 @@ ROWS = profile("1x4", "8x4", "40x4")
 @pytest.fixture
 def fix(trtbisect):
     return lambda *arguments, **options: trtbisect("fix", *arguments, **options)
+
+
+@pytest.fixture
+def cures(monkeypatch):
+    """Puts these rewrites in the place of the list of cures."""
+
+    def use(*rewrites, then=()):
+        for module in (loop, obstacles):
+            monkeypatch.setattr(module, "CURES", (*map(by_rewrite, rewrites), *then))
+
+    return use
 
 
 def outputs(path, values):
@@ -142,31 +157,26 @@ def test_a_limit_is_raised_without_a_rewrite(fix):
     assert fixed.graph.node == kernels.attention_workspace().graph.node
 
 
-def test_a_wrong_rewrite_is_turned_down(fix, monkeypatch):
+def test_a_wrong_rewrite_is_turned_down(fix, cures):
     @rewrite("Forget {nodes}.", "ConvTranspose")
     def wrong(splice, old):
-        good = rewriting.REWRITES[1]
-        good.edit(splice, old)
+        spread_dilated_kernels.edit(splice, old)
         splice.nodes[-1].output[0] = "unsigned"
         splice.op("Abs", "unsigned", into=old.output[0])
-        return True
 
-    right = next(each for each in rewriting.REWRITES if "dilation" in each.action)
-    monkeypatch.setattr(rewriting, "REWRITES", (wrong, right))
+    cures(wrong, spread_dilated_kernels)
     ran = fix(kernels.dilated_deconv())
     assert "Abs" not in ops(delivered(ran)[0])
 
 
-def test_a_step_that_leads_nowhere_is_taken_back(fix, monkeypatch):
+def test_a_step_that_leads_nowhere_is_taken_back(fix, cures):
     @rewrite("Detour around {nodes}.", "ScatterND")
     def detour(splice, old):
-        rewriting.REWRITES[1].edit(splice, old)
+        reduce_instead_of_scattering.edit(splice, old)
         splice.nodes[-1].output[0] = "square"
         splice.op("Det", splice.op("Unsqueeze", "square", axes=[-1, -2]), into=old.output[0])
-        return True
 
-    right = next(each for each in rewriting.REWRITES if "Compare indices" in each.action)
-    monkeypatch.setattr(rewriting, "REWRITES", (detour, right))
+    cures(detour, reduce_instead_of_scattering)
     ran = fix(kernels.scatter_nd_add())
     assert "Det" not in ops(delivered(ran)[0]) and "taken back" in ran.err and len(ran.report["fix"]["steps"]) == 1
 
@@ -226,14 +236,13 @@ def test_bad_values_to_freeze(given, phrase, fix):
     assert (ran.code, phrase in ran.err, ran.folder.exists()) == (2, True, False)
 
 
-def test_what_changes_the_results_needs_the_users_word(fix, monkeypatch):
+def test_what_changes_the_results_needs_the_users_word(fix, cures):
     @rewrite("Take the product of the diagonal for {nodes}.", "Det", exact=False)
     def roughly(splice, old):
         diagonal = splice.op("Gather", splice.op("Reshape", old.input[0], np.array([4])), np.array([0, 3]))
         splice.op("ReduceProd", diagonal, keepdims=0, into=old.output[0])
-        return True
 
-    monkeypatch.setattr(rewriting, "REWRITES", (roughly,))
+    cures(roughly)
     ran = fix(model([node("Det", "x", "y")], [value("x", "FLOAT", [2, 2])], [value("y", "FLOAT", [])]))
     assert (ran.code, ran.report["fix"]["remaining"][0]["options"]) == (5, ["--approximate"])
     report = (ran := fix("model.onnx", "--approximate")).report["fix"]
@@ -314,9 +323,9 @@ def test_a_command_as_the_builder(fix):
     assert (ran.code, ran.report["fix"]["stages"], "--fail-regex" in ran.summary) == (5, [], True)
 
 
-def test_a_rewrite_that_crashes_costs_no_other(fix, monkeypatch):
+def test_a_rewrite_that_crashes_costs_no_other(fix, cures):
     crashing = rewrite("Crash at {nodes}.")(lambda splice, old: 1 / 0)
-    monkeypatch.setattr(rewriting, "REWRITES", (crashing, *rewriting.REWRITES))
+    cures(crashing, then=CURES)
     delivered(fix(kernels.scatter_nd_add()))
 
 

@@ -14,7 +14,7 @@ from tests.random_models import FLAGS
 from tests.search.test_properties import SEED_WITH_BOTH_BRANCHES, needed, planted
 from trtbisect.builders.base import Ending, Outcome
 from trtbisect.errors import RefusedFlag
-from trtbisect.fixes import workarounds
+from trtbisect.fixes import diagnose
 from trtbisect.isolate import other_faults
 from trtbisect.sharing import bundle
 
@@ -103,7 +103,7 @@ def test_a_flag_that_only_the_matrix_adds_may_be_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "step"), [(other_faults, "culprits"), (workarounds, "settings_matrix"), (bundle, "nearest_that_builds")]
+    ("module", "step"), [(other_faults, "culprits"), (diagnose, "settings_matrix"), (bundle, "nearest_that_builds")]
 )
 def test_a_bug_of_ours_after_the_repro_leaves_its_bundle(module, step, tmp_path, monkeypatch):
     monkeypatch.setattr(module, step, lambda *_, **__: 1 / 0)

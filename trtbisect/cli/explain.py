@@ -51,10 +51,10 @@ def has_rewrite(clue: str) -> bool:
     # Most logs give no clue, and need not wait for these.
     import onnx
 
-    from trtbisect.rewrites import REWRITES
+    from trtbisect.fixes.cures import CURES
 
-    for rewrite in REWRITES:
-        if clue in (rewrite.edit.__name__, *(operator.rpartition(".")[2] for operator in rewrite.operators)):
+    for rewrite in (cure.rewrite for cure in CURES if cure.rewrite):
+        if clue in (rewrite.id, *(operator.rpartition(".")[2] for operator in rewrite.operators)):
             return True
     schema = onnx.defs.get_schema(clue) if onnx.defs.has(clue) else None
     # Any operator that ONNX defines as a function can be spelled out.

@@ -11,7 +11,8 @@ from trtbisect import api
 from trtbisect.cli import reduce as main
 from trtbisect.cli.progress import showing_progress
 from trtbisect.cli.rows import Row, print_rows
-from trtbisect.cli.summary import AT_FAULT, builder_rows, print_summary
+from trtbisect.cli.summary import builder_rows, print_summary
+from trtbisect.failure.model import AT_FAULT
 from trtbisect.files import Json
 from trtbisect.settings.parse import Recipient, parse_flags
 from trtbisect.text import clipped, counted, listed
@@ -29,9 +30,14 @@ def fix(
     freeze: Annotated[
         list[str] | None, typer.Option(metavar="NAME=V,V", help="Make this input a constant. Repeatable.")
     ] = None,
-    approximate: Annotated[bool, typer.Option("--approximate", help="Allow steps that change the results.")] = False,
+    approximate: Annotated[bool, typer.Option("--approximate", help="Accept results outside the tolerance.")] = False,
     split: Annotated[bool, typer.Option("--split", help="Leave the nodes without a cure to onnxruntime.")] = False,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The largest difference, such as 0.02 for 2%. [default: by the precision]"),
+    ] = None,
     load_inputs: main.LoadInputs = None,
+    dim: main.Dim = None,
     python: main.Python = None,
     trtexec: main.Trtexec = None,
     check: main.Check = None,
@@ -45,7 +51,7 @@ def fix(
     anonymize: main.Anonymize = False,
     as_json: main.AsJson = False,
 ) -> None:
-    """Rewrite what TensorRT refuses, until the model builds."""
+    """Change the model and flags until it builds, and gives the right results."""
     parse_flags(arguments or [], main.own_flags(context), recipient=Recipient.of(trtexec, check, ssh))
     with showing_progress() as listener:
         result = api.fix(
@@ -55,6 +61,8 @@ def fix(
             freeze=freeze or (),
             approximate=approximate,
             split=split,
+            tolerance=tolerance,
+            dims=dim or (),
             load_inputs=load_inputs,
             python=python,
             trtexec=trtexec,
@@ -88,19 +96,19 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
 
     fix = report["fix"]
     for number, step in enumerate(fix["steps"], 1):
-        lines = [step["description"] + " The results change." * (not step["exact"]), *_details(step)]
+        lines = [step["description"], *_details(step)]
         yield f"Step {number}", "\n".join(lines)
     for left in fix["left_to_onnxruntime"]:
         yield "No cure", "\n".join([left["inventory"], *_details(left)])
     if fix["stages"] or fix["partial"]:
-        yield "Results", _results(fix)
+        yield "Results", fix["checked"]["summary"]
     for number, stage in enumerate(fix["stages"], 1):
         model = folder / stage["model"]
         how = f"{model}, in onnxruntime ({counted(stage['nodes'], 'node')})"
         label = f"Stage {number}" if len(fix["stages"]) > 1 else "Build"
         yield label, command(report, model, stage["trtexec_flags"]) if stage["runs_on"] == "tensorrt" else how
     for obstacle in fix["remaining"]:
-        names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" * bool(obstacle["nodes"])
+        names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" if obstacle["nodes"] else ""
         yield "Remains", "\n".join([obstacle["inventory"] + names, *_details(obstacle)])
         yield "At fault", AT_FAULT[obstacle["at_fault"]]
         yield "Next", obstacle["next_step"]
@@ -111,21 +119,11 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
             "TensorRT bug",
             f"{clipped(bug['cause'], _LONGEST_CAUSE)}\nSend {folder / (bug['bundle'] or bug['repro'])}",
         )
-    if fix["status"] != "builds":
-        yield "Report", str(folder / "report.html")
+    yield "Report", str(folder / "report.html")
     yield from (("Note", note) for note in report["notes"])
 
 
 def _details(item: Json) -> Iterator[str]:
     if item["nodes"]:
-        yield f"TensorRT: {clipped(' '.join(item['cause'].split()), _LONGEST_CAUSE)}"
+        yield f"Cause: {clipped(' '.join(item['cause'].split()), _LONGEST_CAUSE)}"
     yield from (f"From {source}" for source in item["sources"][:_MOST_NAMES])
-
-
-def _results(fix: Json) -> str:
-    if fix["deviation"] is None:
-        return "Not measured: nothing here runs the original repeatably. Check them yourself."
-    if not fix["deviation"]:
-        return "Identical in onnxruntime, on every input that was tried."
-    measured = f"in onnxruntime they differ by at most {fix['deviation']:.2g} of an output's largest value."
-    return f"The same up to rounding: {measured}" if fix["exact"] else f"Approximate: {measured}"

@@ -36,7 +36,11 @@ Jobs = Annotated[int | None, typer.Option(metavar="N", help="Builds at once. [de
 Repeat = Annotated[int, typer.Option(metavar="N", help="For a rare failure: builds before a pass counts.")]
 Anonymize = Annotated[bool, typer.Option("--anonymize", help="Keep real names and weights out of the bundle.")]
 LoadInputs = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Inputs to run and compare on: Polygraphy's JSON, or .npz.")
+    Path | None, typer.Option(metavar="PATH", help="Your own inputs: .npz, .npy, Polygraphy's JSON, or a folder.")
+]
+Dim = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=MIN:OPT:MAX", help="The range of a named dimension, or one size. Repeatable."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of the summary.")]
 ModelAndFlags = Annotated[list[str] | None, typer.Argument(metavar="MODEL.onnx [BUILD FLAGS]", show_default=False)]
@@ -52,6 +56,7 @@ def reduce(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="DIR", help="[default: trtbisect-out/MODEL]")
     ] = None,
+    dim: Dim = None,
     python: Python = None,
     trtexec: Trtexec = None,
     check: Check = None,
@@ -105,6 +110,7 @@ def reduce(
             rtol=rtol,
             load_inputs=load_inputs,
             from_log=from_log,
+            dims=dim or (),
             progress=listener,
         )
     if as_json:

@@ -8,20 +8,12 @@ from pathlib import Path
 
 from trtbisect.api import Result
 from trtbisect.cli.rows import Row, print_rows
-from trtbisect.failure.model import passing_verb
+from trtbisect.failure.model import AT_FAULT, passing_verb
 from trtbisect.files import Json
 from trtbisect.report.commands import shell, trtexec_name
 from trtbisect.text import counted
 
 _MOST_NODES = 12
-AT_FAULT = {
-    "tensorrt": "TensorRT",
-    "unsupported": "Nobody: this release lacks what the model needs",
-    "model": "The model",
-    "flags": "The flags",
-    "machine": "The machine",
-    "unknown": "Unknown",
-}
 
 
 def print_summary(result: Result, check: str | None) -> None:

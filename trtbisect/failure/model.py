@@ -28,6 +28,14 @@ Kind = Literal[
     "unknown",
 ]
 AtFault = Literal["tensorrt", "unsupported", "model", "flags", "machine", "unknown"]
+AT_FAULT: dict[AtFault, str] = {
+    "tensorrt": "This is a bug in TensorRT.",
+    "unsupported": "This TensorRT release does not support it.",
+    "model": "The model.",
+    "flags": "The flags.",
+    "machine": "The machine.",
+    "unknown": "It is not known whether TensorRT or the model is at fault.",
+}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The repro and the bundle of a TensorRT bug that was met on the way."""
+"""The bugs of TensorRT that were met on the way, and their bundles."""
 
 from __future__ import annotations
 
 from trtbisect.diagnosis.attribution import attribute
 from trtbisect.findings import Findings, MetBug
-from trtbisect.fixes.fault import Fault
+from trtbisect.fixes.fault import Fault, by_reduction
+from trtbisect.isolate.isolation import Isolation
 from trtbisect.options import Options
 from trtbisect.report.document import bug_folder
 from trtbisect.report.folder import Folder
@@ -13,7 +14,36 @@ from trtbisect.sharing.bundle import write_bundle
 from trtbisect.trials.scheduler import Trials
 
 
-def write_bug(fault: Fault, number: int, run: Findings, folder: Folder, trials: Trials, options: Options) -> MetBug:
+class Bugs:
+    """One of each."""
+
+    def __init__(self, isolation: Isolation) -> None:
+        self._isolation = isolation
+        self.met: list[Fault] = []
+
+    def is_one(self, fault: Fault) -> bool:
+        toolchain = self._isolation.trials.toolchain
+        return attribute(fault.failure, fault.built, fault.smallest, toolchain).at_fault == "tensorrt"
+
+    def note(self, fault: Fault) -> None:
+        can_be_shown = fault.repro.confirmed if fault.repro else fault.build is not None
+        if can_be_shown and self.is_one(fault) and not self.number_of(fault):
+            self.met.append(fault)
+
+    def number_of(self, fault: Fault) -> int | None:
+        return next((number for number, bug in enumerate(self.met, 1) if bug.is_like(fault)), None)
+
+    def write(self, number: int, run: Findings, folder: Folder, options: Options) -> MetBug | None:
+        """One that was cured without a reduction is reduced now. None if that shows it to be no bug."""
+        fault = self.met[number - 1]
+        if not fault.repro and fault.build:
+            fault = by_reduction(fault.build, self._isolation)
+        if not (fault.repro and fault.repro.confirmed and self.is_one(fault)):
+            return None
+        return _write_bug(fault, number, run, folder, self._isolation.trials, options)
+
+
+def _write_bug(fault: Fault, number: int, run: Findings, folder: Folder, trials: Trials, options: Options) -> MetBug:
     """In a folder that looks like the main command's. Notes on sharing it go to `run`."""
     assert fault.repro
     place = Folder(folder.root / bug_folder(number))

@@ -1,4 +1,4 @@
-"""Whether stages, run one after the other, give their model's results within their own shape ranges."""
+"""Whether the tensors between stages stay within the shape ranges that the stages were given."""
 
 from __future__ import annotations
 
@@ -10,34 +10,27 @@ import numpy as np
 from trtbisect.fixes.staging import Piece
 from trtbisect.graph.index import Graph
 from trtbisect.graph.profile import declared_dims
-from trtbisect.results.equivalence import Agreement, agreement_of
+from trtbisect.results.rounding import unrounded
+from trtbisect.results.truth import run_on
 from trtbisect.results.varied_inputs import Inputs, VariedInputs
 from trtbisect.trials.runtime import Runtime
 
 _SETS = 14
 
 
-def check_chain(
-    runtime: Runtime, whole: Graph, pieces: Sequence[Piece], given: Sequence[Inputs]
-) -> tuple[Agreement, set[str]]:
-    """Also returns the tensors that did not fit the TensorRT stage which takes them."""
-    agreement, misfits = Agreement(), set[str]()
-    for inputs in chain(given, islice(VariedInputs(whole, runtime), _SETS)):
-        values = {name: inputs[name] for name in whole.inputs if name in inputs}
-        if not (expected := runtime.run(whole, values).outputs):
-            continue
-        again = runtime.run(whole, values).outputs
-        for piece in pieces:
-            graph = piece.case.graph
-            fed = {name: values[name] for name in graph.inputs if name in values}
+def misfits(runtime: Runtime, whole: Graph, pieces: Sequence[Piece], given: Sequence[Inputs]) -> set[str]:
+    """The tensors that did not fit the TensorRT stage which takes them."""
+    graphs = [unrounded(piece.case.graph) for piece in pieces]
+    for inputs in chain(given, islice(VariedInputs(whole, runtime).varied(), _SETS)):
+        values, found = dict(inputs), set[str]()
+        for piece, running in zip(pieces, graphs, strict=True):
             if piece.in_tensorrt:
-                misfits.update(name for name in fed if name not in whole.inputs and not _fits(graph, name, fed))
-            values |= runtime.run(graph, fed).outputs
-        if misfits:
-            break
-        if agreement_of(whole, expected, again).same:
-            agreement &= agreement_of(whole, expected, values)
-    return agreement, misfits
+                passed_on = (piece.case.graph.inputs.keys() & values.keys()) - whole.inputs.keys()
+                found.update(name for name in passed_on if not _fits(piece.case.graph, name, values))
+            values |= run_on(runtime, running, values).outputs
+        if found:
+            return found
+    return set()
 
 
 def _fits(graph: Graph, name: str, values: Inputs) -> bool:

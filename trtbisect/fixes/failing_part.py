@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+
+from onnx import NodeProto
 
 from trtbisect.diagnosis.probe import Prober
 from trtbisect.fixes.fix import Fix
@@ -14,7 +16,8 @@ from trtbisect.graph.changed_part import changed_keys
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
-from trtbisect.graph.protos import all_nodes, is_op, node_key
+from trtbisect.graph.precision import lowered_keys
+from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.isolate.other_faults import culprits
 from trtbisect.isolate.places import Places
 from trtbisect.trials.candidate import Candidate
@@ -33,6 +36,8 @@ class FailingPart:
     """The keys of the nodes at fault. One in a body comes with the nodes that hold it."""
     built: Callable[[Candidate], Candidate] = lambda whole: whole
     """What TensorRT gets of a full model, when that runs in stages."""
+    knows_all: bool = False
+    """The culprits are known for certain, and no other node has the fault."""
 
     def widened(self) -> Candidate:
         """The part with more of its surroundings."""
@@ -43,10 +48,12 @@ class FailingPart:
 
     def fixed_part(self, fix: Fix) -> Candidate | None:
         """A rewrite needs what only the full model can prove, so the part is cut from its result."""
-        if fix.result is None:
+        if not fix.is_for_whole:
             return fix.apply(self.part)
-        fixed, before = self.built(fix.result), self.built(self.whole).graph
-        if len(self.part.graph.nodes) == len(before.nodes):
+        if not (whole := fix.apply(self.whole)):
+            return None
+        fixed, before = self.built(whole), self.built(self.whole).graph
+        if whole.graph.model is self.whole.graph.model or len(self.part.graph.nodes) == len(before.nodes):
             return fixed
         graph, inside = fixed.graph, {node_key(node) for node in all_nodes(self.part.graph.nodes)}
         new = changed_keys(graph, before)
@@ -61,9 +68,12 @@ class FailingPart:
         part = cut(graph, Locality(graph).supported(kept, fold=False), idle=False)
         return fixed.with_graph(part) if part else fixed
 
-    def in_every_block(self, keys: frozenset[str]) -> frozenset[str]:
-        """These nodes, and those that play the same part elsewhere."""
-        return self.places.repetitions(keys | self.everywhere if keys == set(self.culprits) else keys)
+    def in_every_block(self, fix: Fix) -> Fix:
+        """Also at the nodes that play the same part elsewhere. A fix for the full model has all its places already."""
+        if fix.is_for_whole or not fix.nodes:
+            return fix
+        keys = fix.nodes | self.everywhere if fix.nodes == set(self.culprits) else fix.nodes
+        return replace(fix, nodes=self.places.repetitions(keys))
 
     @cached_property
     def places(self) -> Places:
@@ -72,14 +82,38 @@ class FailingPart:
     @cached_property
     def everywhere(self) -> frozenset[str]:
         """The innermost culprits, and all the nodes that have their fault."""
-        return self.places.of(innermost(self.whole.graph, self.culprits))
+        inner = innermost(self.whole.graph, self.culprits)
+        return frozenset(inner) if self.knows_all else self.places.of(inner)
+
+    @cached_property
+    def anchors(self) -> list[tuple[list[str], list[NodeProto]]]:
+        """Where to edit, at this place and at all: the culprits, then what holds them, then what feeds them."""
+        graph, places = self.whole.graph, self.everywhere
+        nodes, inner = list(all_nodes(graph.nodes)), innermost(graph, self.culprits)
+        producers = {name: node_key(node) for node in nodes for name in node.output if name}
+
+        def feeding(keys: Collection[str]) -> set[str]:
+            read = (name for node in nodes if node_key(node) in keys for name in node.input)
+            return {producers[name] for name in read if name in producers}.difference(keys)
+
+        holders = {node_key(node) for node in nodes if any(node_key(it) in places for it in all_nodes([node]))}
+        found = [
+            (inner, places),
+            ([key for key in self.culprits if key not in inner], holders - places),
+            (sorted(feeding(inner)), feeding(places)),
+        ]
+        return [
+            (here, [node for node in nodes if node_key(node) in keys])
+            for here, keys in found[: 1 if self.knows_all else None]
+        ]
 
 
 def source_keys(source: Graph, built: Graph, repro: Graph) -> list[str]:
     """The repro's nodes in the model as it was before lowering."""
-    names = [_source_name(built, source, built.keys[index]) for index in culprits(built, repro)]
+    renamed = lowered_keys(source, built)
+    names = [renamed.get(key := built.keys[index], key) for index in culprits(built, repro)]
     outer = [source.nodes[index] for index in dict.fromkeys(map(source.producer.get, names)) if index is not None]
-    kept = {node_key(node) for node in (*all_nodes(repro.nodes), *outer)}
+    kept = {renamed.get(key := node_key(node), key) for node in (*all_nodes(repro.nodes), *outer)}
     return [key for key in map(node_key, all_nodes(outer)) if key in kept]
 
 
@@ -98,11 +132,3 @@ def smallest_surroundings(prober: Prober, source: Candidate, keys: Collection[st
 
 def _surroundings(locality: Locality, nodes: list[int], extra: int, fold: bool = False) -> Graph | None:
     return cut(locality.graph, locality.supported(locality.around(nodes, len(nodes) + extra), fold), idle=False)
-
-
-def _source_name(built: Graph, source: Graph, name: str) -> str:
-    """The precision rewrite renames a graph output, so that a Cast back to fp32 can take its name."""
-    if name in source.producer:
-        return name
-    casts = (built.keys[index] for index in built.consumers.get(name, ()) if is_op(built.nodes[index], "Cast"))
-    return next((key for key in casts if key in source.outputs), name)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from trtbisect.diagnosis.matrix import Matrix, settings_matrix
 from trtbisect.diagnosis.probe import Prober
+from trtbisect.diagnosis.setting_changes import SettingChange
 from trtbisect.failure.model import Failure
 from trtbisect.fixes.failing_part import FailingPart, smallest_surroundings, source_keys
 from trtbisect.graph.blame import blame_in
 from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
+from trtbisect.graph.precision import lowered_keys
 from trtbisect.graph.protos import all_nodes, bodies, node_key
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.isolate.repro import Repro
 from trtbisect.trials.candidate import Candidate
-from trtbisect.trials.verdict import Trial
+from trtbisect.trials.lowering import chooses_precisions
+from trtbisect.trials.verdict import Target, Trial, Verdict
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class FailedBuild:
     """The stage of a full model that holds these nodes."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Fault:
     failure: Failure
     failing: FailingPart
@@ -39,25 +43,72 @@ class Fault:
     smallest: Candidate
     """The nodes at fault as a model, lowered."""
     repro: Repro | None = None
-    """None if the parser's word was taken for it."""
+    """None if it has not been reduced."""
+    build: FailedBuild | None = None
+    """What it can be reduced from."""
+    matrix: Matrix | None = None
+    is_open: Callable[[str, str], bool] = lambda cure, key: True
+    """Whether the cure of this id may still be tried on a node."""
+    declined: list[str] = field(default_factory=list)
+    """Why cures did not apply, in sentences."""
+
+    def decline(self, reason: str) -> None:
+        if reason not in self.declined:
+            self.declined.append(reason)
+
+    def is_like(self, other: Fault) -> bool:
+        return Target(self.failure, self.built.graph.names).matches(other.failure, other.built.graph.names)
+
+    @property
+    def may_depend_on_settings(self) -> bool:
+        return self.failure.stage != "parse" and self.failure.kind not in ("unsupported", "shape")
+
+    @property
+    def depends_on_timing(self) -> bool:
+        """Whether the results depend on precisions that TensorRT chooses anew in each build."""
+        toolchain = self.failing.prober.trials.toolchain
+        return self.failure.kind == "mismatch" and chooses_precisions(self.failing.whole.settings, toolchain)
+
+    @property
+    def curing_changes(self) -> list[SettingChange]:
+        """The changes of setting with which the nodes at fault build. Finding them takes many builds."""
+        if not self.matrix and self.may_depend_on_settings:
+            self.matrix = settings_matrix(self.failing.prober, self.smallest)
+        return self.matrix.cures if self.matrix else []
 
 
-def named_by_parser(build: FailedBuild, isolation: Isolation) -> Fault | None:
-    trials, failure = isolation.trials, build.failure
-    built = trials.lowered(build.stage)
-    blamed = blamed_keys(built.graph, failure) if failure.stage == "parse" else []
+def known_fault(isolation: Isolation, whole: Candidate, failure: Failure, keys: list[str]) -> Fault:
+    """One that was found without a failing build."""
+    prober = Prober(isolation.trials, failure, whole.graph.names, goal="parse")
+    return Fault(failure, FailingPart(prober, whole, whole, keys, knows_all=True), whole, whole)
+
+
+def named_by_error(build: FailedBuild, isolation: Isolation) -> Fault | None:
+    """The parser is taken at its word. The builder's has to be borne out by the node alone."""
+    trials, failure, stage = isolation.trials, build.failure, build.stage
+    built, is_parser = trials.lowered(stage), failure.stage == "parse"
+    blamed = blamed_keys(built.graph, failure) if failure.stage in ("parse", "build") else []
     if not blamed:
         return None
-    index = built.graph.producer[blamed[0]]
-    lone = cut(built.graph, Locality(built.graph).supported([index], fold=False), idle=False)
-    outer = source_keys(build.stage.graph, built.graph, lone)[:1] if lone else []
-    if not (lone and outer):
+    renamed = lowered_keys(stage.graph, built.graph)
+    lone = _alone(built.graph, built.graph.producer[blamed[0]])
+    keys = [renamed.get(key, key) for key in blamed]
+    if lone and keys[0] not in stage.graph.producer:  # It is a Cast that lowering added.
+        keys[:1] = source_keys(stage.graph, built.graph, lone)[:1]
+    if not (lone and keys and keys[0] in stage.graph.producer):
         return None
-    position = build.stage.graph.producer.get(built.graph.keys[index])
-    # The cut also holds the nodes that prepare its weights.
-    keys = [outer[0] if position is None else build.stage.graph.keys[position], *blamed[1:]]
-    prober = Prober(trials, failure, built.graph.names, goal="parse")
-    return Fault(failure, _failing(build, prober, build.stage, keys), built, built.with_graph(lone))
+    prober = Prober(trials, failure, built.graph.names, isolation.repeats, "parse" if is_parser else "build")
+    part = stage
+    if not is_parser:
+        graph = _alone(stage.graph, stage.graph.producer[keys[0]])
+        if not graph or prober.probe_one(part := stage.with_graph(graph)).verdict is not Verdict.FAILS:
+            return None
+    return Fault(failure, _failing(build, prober, part, keys), built, built.with_graph(lone), build=build)
+
+
+def _alone(graph: Graph, index: int) -> Graph | None:
+    """With the nodes that prepare its weights."""
+    return cut(graph, Locality(graph).supported([index], fold=False), idle=False)
 
 
 def by_reduction(build: FailedBuild, isolation: Isolation) -> Fault:
@@ -67,7 +118,7 @@ def by_reduction(build: FailedBuild, isolation: Isolation) -> Fault:
     repro = isolation.isolate(built, build.trial, isolation.machine.control)
     isolation.machine.require_healthy(failure)
     repeats = max(isolation.repeats, repro.passes_to_trust)
-    prober = Prober(trials, failure, built.graph.names, repeats, "parse" if failure.stage == "parse" else "build")
+    prober = Prober(trials, failure, built.graph.names, repeats, "parse" if failure.stage == "parse" else None)
     keys = source_keys(build.stage.graph, built.graph, repro.case.graph)
     with trials.meter.during("cures"):
         part = smallest_surroundings(prober, build.stage, keys)

@@ -7,10 +7,13 @@ import shlex
 from collections.abc import Iterator
 
 from trtbisect.diagnosis.attribution import attribute
+from trtbisect.diagnosis.model_check import Flaw
 from trtbisect.diagnosis.upstream import upstream_advice
+from trtbisect.failure.model import AtFault
 from trtbisect.findings import Obstacle
-from trtbisect.fixes.comparisons import Comparisons
-from trtbisect.fixes.cures import Cures
+from trtbisect.fixes.attempt import attempt
+from trtbisect.fixes.cures import CURES
+from trtbisect.fixes.fault import Fault
 from trtbisect.fixes.fix import Fix
 from trtbisect.graph.freeze import frozen
 from trtbisect.graph.index import Graph
@@ -18,48 +21,69 @@ from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.graph.samples import sample_inputs
 from trtbisect.report.document import bug_folder
 from trtbisect.report.labels import inventory, named_nodes
+from trtbisect.results.judge import Judge
+from trtbisect.results.measure import Comparison
 
 _MOST_FROZEN_VALUES = 16
 
 
-def obstacle(cures: Cures, comparisons: Comparisons | None, bug: int | None) -> Obstacle:
-    """With `comparisons`, it is found out whether --approximate would help. `bug` is the number of its bundle."""
-    fault, failing = cures.fault, cures.fault.failing
+def invalid_model(flaw: Flaw, fault: Fault) -> Obstacle:
+    graph = fault.failing.whole.graph
+    nodes = named_nodes(graph, flaw.keys)
+    if flaw.depends_on_shapes and any(shape.assumed for shape in graph.shapes.values()):
+        advice = "Your model does not run with its dynamic dimensions at 1. Give the real sizes with --dim or --shapes."
+        return Obstacle(flaw.error, inventory(None, nodes), nodes, "flags", advice)
+    advice = "Your model is not valid ONNX, so it runs nowhere. Correct it where it is exported."
+    if flaw.depends_on_shapes:
+        advice = "Your model runs at none of these shapes. Check the shape flags, or export it with dynamic dimensions."
+    return Obstacle(flaw.error, inventory(None, nodes), nodes, "model", "\n".join([advice, *fault.declined]))
+
+
+def wrong_results(comparison: Comparison, at_fault: AtFault, advice: str) -> Obstacle:
+    """The model builds, but is outside the tolerance."""
+    accept = "To accept the difference, add --approximate, or give a larger --tolerance."
+    return Obstacle(comparison.sentence(), "Wrong results", [], at_fault, f"{advice}\n{accept}", ["--approximate"])
+
+
+def obstacle(fault: Fault, judge: Judge | None, bug: int | None) -> Obstacle:
+    """With a `judge`, it is found out whether --approximate would help. `bug` is the number of its bundle."""
+    failing = fault.failing
     graph, toolchain = failing.whole.graph, failing.prober.trials.toolchain
     blame = attribute(fault.failure, fault.built, fault.smallest, toolchain, points_to_fix=False)
-    options = dict([*(_approximation(cures, comparisons) if comparisons else ()), *_freezing(cures)])
+    options = dict([*(_approximation(fault, judge) if judge else ()), *_freezing(fault)])
     advice = blame.next_step
     if bug:
         advice = f"This is a bug in TensorRT: send {bug_folder(bug)}/bundle.zip to NVIDIA."
     elif blame.at_fault == "unsupported":
         nodes = [node for node in all_nodes(graph.nodes) if node_key(node) in failing.everywhere]
         advice = upstream_advice(graph, nodes, toolchain)
-    next_step = "\n".join([*options.values(), *cures.declined, advice])
+    next_step = "\n".join([*options.values(), *fault.declined, advice])
     nodes_at_fault = named_nodes(graph, failing.everywhere)
     summary = inventory(fault.smallest.graph if fault.repro else None, nodes_at_fault)
     return Obstacle(fault.failure.cause, summary, nodes_at_fault, blame.at_fault, next_step, list(options))
 
 
-def _approximation(cures: Cures, comparisons: Comparisons) -> Iterator[tuple[str, str]]:
-    whole = cures.fault.failing.whole
-    for fix in cures.approximate():
-        after = fix.of_whole(whole)
-        if after and (deviation := comparisons.between(whole, after, to_the_end=True).deviation) != math.inf:
-            cost = "" if deviation is None else f" That moves the results by {deviation:.2g} of their largest value."
-            yield "--approximate", f"--approximate gets past it: {fix.describe(whole.graph, 1)}{cost}"
-            return
+def _approximation(fault: Fault, judge: Judge) -> Iterator[tuple[str, str]]:
+    whole, trials = fault.failing.whole, fault.failing.prober.trials
+    for fix in (fix for cure in CURES if not cure.exact for fix in cure.fixes(fault)):
+        if attempt(fault, fix).gets_past and (after := fix.apply(whole)):
+            comparison = judge.compare([trials.lowered(after)])
+            if comparison.deviation != math.inf:
+                step = fix.describe(whole.graph, 1)
+                yield "--approximate", f"--approximate allows this step, which helps: {step} {comparison.sentence()}"
+                return
 
 
-def _freezing(cures: Cures) -> Iterator[tuple[str, str]]:
-    failing = cures.fault.failing
+def _freezing(fault: Fault) -> Iterator[tuple[str, str]]:
+    failing = fault.failing
     graph = failing.whole.graph
     names = _small_inputs_behind(graph, failing.culprits)
     if names and len(names) < len(graph.inputs):
         values = {name: value for name, value in sample_inputs(graph).items() if name in names}
-        result = failing.whole.with_graph(frozen(graph, values))
-        if cures.helps(Fix.giving("Freeze.", result)):
+        fix = Fix("", lambda case, _: case.with_graph(frozen(case.graph, values)), frozenset(failing.culprits), True)
+        if attempt(fault, fix).gets_past:
             flags = " ".join(f"--freeze {shlex.quote(name)}=VALUES" for name in names)
-            yield flags, f"If the values are always the same, {flags} gets past it."
+            yield flags, f"If the values are always the same, add {flags}."
 
 
 def _small_inputs_behind(graph: Graph, keys: list[str]) -> list[str]:

@@ -1,173 +1,57 @@
-"""Diagnosis from start to end: the matrix, thresholds, and workarounds proved on the user's full model."""
+"""The main command's workarounds: each is a first step of `fix` after which the full model builds."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 from itertools import islice
 
-from onnx import TensorProto
-
-from trtbisect.bisect.made_up import INVALID_MODEL_KINDS
-from trtbisect.diagnosis.matrix import settings_matrix
 from trtbisect.diagnosis.probe import Probed, Prober
-from trtbisect.diagnosis.setting_changes import with_ample_workspace
-from trtbisect.diagnosis.thresholds import largest_sizes, smallest_workspace
-from trtbisect.findings import Diagnosis, Findings, Workaround
-from trtbisect.fixes import families
-from trtbisect.fixes.default_shapes import MOST_SHAPES, larger_shapes
-from trtbisect.fixes.failing_part import FailingPart, smallest_surroundings, source_keys
+from trtbisect.findings import Diagnosis, Workaround
+from trtbisect.fixes.accuracy import accuracy_step
+from trtbisect.fixes.attempt import attempt, compared, is_acceptable
+from trtbisect.fixes.cures import CURES
+from trtbisect.fixes.fault import Fault
 from trtbisect.fixes.fix import Fix
-from trtbisect.fixes.rewriting import rewrites
-from trtbisect.graph.bodies import inline_functions
-from trtbisect.graph.protos import all_nodes, called_functions, node_key
-from trtbisect.isolate.isolation import Isolation
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_model
-from trtbisect.results.equivalence import Agreement, Equivalence
-from trtbisect.results.varied_inputs import Inputs
+from trtbisect.results.judge import Judge, rounds
+from trtbisect.results.measure import Comparison
+from trtbisect.results.step_cache import StepComparisons
 from trtbisect.settings import Settings
-from trtbisect.trials.candidate import Candidate
+from trtbisect.text import percent
+from trtbisect.trials.candidate import Built, Candidate
 from trtbisect.trials.verdict import Verdict
 
-_FULL_BUILDS_PER_FAMILY = 2
+_FULL_BUILDS_PER_CURE = 2
+_LIMITS = ("example_shapes", "larger_workspace")
 
 
-def diagnose(
-    findings: Findings, isolation: Isolation, folder: Folder, source: Candidate, given: Sequence[Inputs]
-) -> None:
-    """Fills the diagnosis as it goes, so that what was found before the budget ran out is kept.
+class Workarounds:
+    """Fills the diagnosis as it goes, so that what was found before the budget ran out is kept."""
 
-    `source` is the user's model not lowered. `given` are the user's own inputs.
-    """
-    assert findings.original and findings.repro and findings.failure
-    built, repro = findings.original, findings.repro.case
-    repeats = max(isolation.repeats, findings.repro.passes_to_trust)
-    # The full model's failure has the sizes that the full model asked for.
-    prober = Prober(isolation.trials, findings.failure, built.graph.names, repeats)
-    meter, toolchain = prober.trials.meter, prober.trials.toolchain
-    findings.diagnosis = diagnosis = Diagnosis()
-    with meter.during("matrix"):
-        matrix = settings_matrix(prober, repro)
-        diagnosis.matrix, diagnosis.needs = matrix.rows, matrix.needs
-    with meter.during("workarounds"):
-        failing = _failing_part(prober, source, built, repro)
-        part = prober.trials.lowered(failing.part)
-        prover = _Prover(diagnosis, prober, folder, failing, given)
-        if prober.failure.kind in INVALID_MODEL_KINDS and prover.give_shapes():
-            return
-        if fix := families.for_overflow(prober, failing):
-            prover.first_of([fix])
-        else:
-            if any(change.setting == "workspace" for change in matrix.cures):
-                prover.raise_workspace(built, part)
-            others = [change for change in matrix.cures if change.setting not in ("precision", "workspace")]
-            retyping = [
-                one for one in others if one.apply(repro.settings).strongly_typed > repro.settings.strongly_typed
-            ]
-            prover.first_of(families.from_change(change, toolchain) for change in others if change not in retyping)
-            prover.first_of(families.in_fp32(prober, failing))
-            if prober.failure.stage != "parse" and prober.failure.kind not in ("unsupported", "shape"):
-                prover.first_of(families.fusion_breaks(prober, failing))
-            prover.first_of(rewrites(failing, declined := list[str]()))
-            findings.notes += declined
-            # Strong typing forces a precision on every node, where the cures above touch a few.
-            prover.first_of(families.from_change(change, toolchain) for change in retyping)
-        by_precision = [change for change in matrix.cures if change.setting == "precision"]
-        # TF32 is trtexec's default, and placeholder int8 ranges give an engine of no use.
-        by_precision.sort(key=lambda change: change.value != "tf32")
-        prover.first_of(families.from_change(change, toolchain) for change in by_precision if change.value != "int8")
-    with meter.during("thresholds"):
-        diagnosis.thresholds += largest_sizes(prober, built, part, repro)
-
-
-def _failing_part(prober: Prober, source: Candidate, built: Candidate, repro: Candidate) -> FailingPart:
-    """A fault in a local function is sought again with the functions inlined, since fixes work on nodes."""
-    keys = source_keys(source.graph, built.graph, repro.graph)
-    calls = [node for node in all_nodes(source.graph.nodes) if node_key(node) in keys]
-    if called_functions(source.graph.model, calls) and (inlined := inline_functions(source.graph)):
-        names = {node.name for node in all_nodes(repro.graph.nodes) if node.name}
-        if inner := [node_key(node) for node in all_nodes(inlined.nodes) if node.name in names]:
-            source, keys = source.with_graph(inlined), inner
-    return FailingPart(prober, source, smallest_surroundings(prober, source, keys), keys)
-
-
-class _Prover:
-    def __init__(
-        self, diagnosis: Diagnosis, prober: Prober, folder: Folder, failing: FailingPart, given: Sequence[Inputs]
-    ) -> None:
-        self._diagnosis, self._prober, self._folder, self._failing = diagnosis, prober, folder, failing
-        self._lowered, self._given = prober.trials.lowered, given
+    def __init__(self, diagnosis: Diagnosis, prober: Prober, folder: Folder, judge: Judge) -> None:
+        self._diagnosis, self._prober, self._folder, self._judge = diagnosis, prober, folder, judge
+        self._lowered = prober.trials.lowered
+        given = [sample.inputs for sample in judge.own]
+        self._comparisons = StepComparisons(judge.runtime, given, folder.private / "comparisons.json")
         self._saved: dict[bytes, str] = {}
-        self._seen = {self._lowered(failing.part).digest}
+        self._seen: set[str] = set()
 
-    def give_shapes(self) -> bool:
-        for fix in islice(larger_shapes(self._failing.whole), MOST_SHAPES):
-            if fix.result and self._prober.verify([fix.result])[0].builds:
-                self._diagnosis.cured_by_limits = self._prove(fix.action, self._lowered(fix.result), False)
-                return True
-        return False
-
-    def raise_workspace(self, whole: Candidate, part: Candidate) -> None:
-        parts = (part, self._lowered(self._failing.widened()))
-        threshold = smallest_workspace(self._prober, whole, parts, self._prober.failure.requested_bytes)
-        if threshold:
-            self._diagnosis.thresholds.append(threshold)
-            settings = whole.settings.with_pool("workspace", threshold.builds_at)
-            description = f"Raise the workspace to {threshold.builds_at} MiB."
-        else:
-            settings = with_ample_workspace(whole.settings, self._prober.trials.toolchain)
-            description = "Lift the workspace limit."
-        is_cured = self._prove(description, whole.with_settings(settings), False)
-        # A crash is a bug, whatever cures it.
-        self._diagnosis.cured_by_limits = is_cured and self._prober.failure.kind not in ("crash", "cuda-fault")
-
-    def first_of(self, family: Iterable[Fix]) -> None:
-        """Tries on the full model, in order, the fixes that cure the failing part, until one builds."""
-        for fix in islice(filter(self._cures_part, family), _FULL_BUILDS_PER_FAMILY):
-            if self._cures_whole(fix):
+    def find(self, fault: Fault) -> None:
+        """One from each cure, but only the first rewrite: the later ones cost more."""
+        self._seen.add(self._lowered(fault.failing.part).digest)
+        has_rewrite = False
+        for cure in CURES:
+            if (cure.rewrite and has_rewrite) or not self._first_of(fault, cure.fixes(fault)):
+                continue
+            has_rewrite |= cure.rewrite is not None
+            # A crash is a bug, whatever cures it.
+            self._diagnosis.cured_by_limits |= cure.id in _LIMITS and fault.failure.kind not in ("crash", "cuda-fault")
+            if cure.id == "example_shapes":  # At the default of 1 the model is not worth curing.
                 return
 
-    def _cures_part(self, fix: Fix) -> bool:
-        fixed = self._failing.fixed_part(fix)
-        if fixed is None or (case := self._lowered(fixed)).digest in self._seen:
-            return False
-        self._seen.add(case.digest)
-        result = self._prober.probe_one(case)
-        if not result.builds:
-            description = fix.describe(self._failing.whole.graph)
-            self._turn_down(description, "The failing nodes " + _outcome(result, "fail"), bool(fix.nodes))
-            self._diagnosis.more_faults |= fix.result is not None and result.verdict is Verdict.FAILS_DIFFERENTLY
-        return result.builds
-
-    def _cures_whole(self, fix: Fix) -> bool:
-        case = fix.of_whole(self._failing.whole)
-        if case and not fix.result and self._prober.verify([case])[0].verdict is Verdict.FAILS:
-            fix = replace(fix, nodes=self._failing.in_every_block(fix.nodes))
-            case = fix.apply(self._failing.whole)
-        if case is None:
-            return False
-        description = fix.describe(self._failing.whole.graph)
-        if agreement := self._measure(fix, case):
-            if agreement.same is False or (agreement.same is None and fix.result):
-                self._turn_down(description, _doubt(agreement), bool(fix.nodes))
-                return False
-            description += _assurance(agreement, fix)
-        return self._prove(description, self._lowered(case), bool(fix.nodes))
-
-    def _measure(self, fix: Fix, case: Candidate) -> Agreement | None:
-        """None for a fix that cannot take the results further from those of the model as it is written."""
-        whole, asked = self._failing.whole, case.settings
-        equivalence = Equivalence(self._prober.trials.runtime, whole.graph, self._given)
-        if fix.result:
-            return equivalence.of_rewrite(case.graph)
-        is_forced = asked.strongly_typed > whole.settings.strongly_typed and (asked.fp16 or asked.bf16)
-        if is_forced or asked.bf16 > whole.settings.bf16 or asked.fp16 > whole.settings.fp16:
-            return equivalence.of_precision(TensorProto.FLOAT16 if asked.fp16 else TensorProto.BFLOAT16)
-        return None
-
-    def _prove(self, description: str, case: Candidate, names_nodes: bool) -> bool:
+    def verify(self, description: str, case: Built, names_nodes: bool) -> bool:
+        """Offers it if the full model builds."""
         (result,) = self._prober.verify([case])
         if not result.builds:
             self._turn_down(description, "The full model " + _outcome(result, "fails"), names_nodes)
@@ -181,23 +65,69 @@ class _Prover:
         self._prober.trials.meter.announce(f"Verified a workaround: {description}")
         return True
 
+    def _first_of(self, fault: Fault, fixes: Iterable[Fix]) -> bool:
+        promising = (fix for fix in fixes if not fix.only_prepares and self._cures_part(fault, fix))
+        return any(self._cures_whole(fault, fix) for fix in islice(promising, _FULL_BUILDS_PER_CURE))
+
+    def _cures_part(self, fault: Fault, fix: Fix) -> bool:
+        tried = attempt(fault, fix)
+        if tried.part is None or (digest := self._lowered(tried.part).digest) in self._seen:
+            return False
+        self._seen.add(digest)
+        if not tried.probed.builds:
+            description = fix.describe(fault.failing.whole.graph)
+            self._turn_down(description, "The failing nodes " + _outcome(tried.probed, "fail"), bool(fix.nodes))
+            self._diagnosis.more_faults |= tried.gets_past
+        return tried.probed.builds
+
+    def _cures_whole(self, fault: Fault, fix: Fix) -> bool:
+        whole = fault.failing.whole
+        case = fix.apply(whole)
+        if case and not fix.is_for_whole and self._prober.verify([case])[0].verdict is Verdict.FAILS:
+            fix = fault.failing.in_every_block(fix)
+            case = fix.apply(whole)
+        if case is None:
+            return False
+        description, names_nodes = fix.describe(whole.graph), bool(fix.nodes)
+        comparison = compared(fix, whole, case, self._comparisons)
+        if is_acceptable(fix, comparison) and self._needs_judging(whole, case, comparison):
+            case, added, comparison = self._made_accurate(case)
+            description, names_nodes = " ".join([description, *added]), names_nodes or bool(added)
+        if comparison and comparison.passed is False:
+            self._turn_down(description, comparison.sentence(), True)
+            return False
+        assurance = f" {_on_the_cpu(comparison)}" if comparison else ""
+        return self.verify(description + assurance, self._lowered(case), names_nodes)
+
+    def _needs_judging(self, whole: Candidate, case: Candidate, of_step: Comparison | None) -> bool:
+        """Whether we hand out a file in half precision, or advise one. The user's own flags are the user's choice."""
+        built, before = self._lowered(case), self._lowered(whole)
+        is_ours = of_step is not None or built.content != before.content or built.precision != before.precision
+        return is_ours and rounds([built])
+
+    def _made_accurate(self, case: Candidate) -> tuple[Candidate, list[str], Comparison]:
+        """With the next step of `fix`, if half precision would make the results wrong."""
+        judge = self._judge
+        if case.graph.shapes != judge.original.graph.shapes:
+            judge = Judge(judge.runtime, judge.original.with_graph(case.graph))
+        comparison = judge.compare([self._lowered(case)])
+        if comparison.passed is False:
+            found = accuracy_step(case, judge, lambda it: [self._lowered(it)], self._prober.trials.toolchain)
+            if found and found.step:
+                return found.after, found.step.description.splitlines(), judge.compare([self._lowered(found.after)])
+        return case, [], comparison
+
     def _turn_down(self, description: str, outcome: str, names_nodes: bool) -> None:
         self._diagnosis.tried.append(Workaround(description, Settings(), None, False, outcome, names_nodes))
 
 
-def _doubt(agreement: Agreement) -> str:
-    if agreement.same is None:
-        return "onnxruntime cannot run the model, or its results are random, so they could not be compared."
-    by = f", by {agreement.deviation:.2g} of the largest value" if 0 < (agreement.deviation or 0) < math.inf else ""
-    return f"It changes the results in onnxruntime{by}."
-
-
-def _assurance(agreement: Agreement, fix: Fix) -> str:
-    if agreement.same is None:
-        return " What that does to the results could not be measured: check them."
-    if fix.result:
-        return " The results are the same in onnxruntime."
-    return f" In onnxruntime that moves the results by {agreement.deviation:.1g} of their largest value."
+def _on_the_cpu(comparison: Comparison) -> str:
+    """Without the names of tensors, which an anonymous report must not show."""
+    if comparison.passed is None:
+        return "The results could not be compared, so check them."
+    if not comparison.deviation:
+        return "The results are the same in onnxruntime."
+    return f"In onnxruntime the results differ by up to {percent(comparison.deviation)}."
 
 
 def _outcome(result: Probed, fails: str) -> str:

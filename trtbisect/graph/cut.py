@@ -58,6 +58,16 @@ def cut(
     return _export(graph, [node.attrs["index"] for node in wired.nodes], list(needed), outputs, rewire, freeze)
 
 
+def exposing(graph: Graph, names: Iterable[str]) -> Graph:
+    """With these tensors as further outputs, of no declared type. That is enough for onnxruntime."""
+    extra = [name for name in dict.fromkeys(names) if name not in graph.outputs and name not in graph.inputs]
+    if not extra:
+        return graph
+    model = copied(graph.model)
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, extra))
+    return graph.derive(model)
+
+
 def without_idle(graph: Graph, names: Collection[str]) -> Graph:
     """Drops inputs and weights that no node uses."""
     model = copied(graph.model)

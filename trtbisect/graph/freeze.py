@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from trtbisect.graph.profile import declared_dims
 from trtbisect.graph.protos import copied, remove_where
 from trtbisect.graph.weights import Array
 
+_BRACKETS, _SEPARATORS = re.compile(r"[][()]"), re.compile(r"\s*,\s*|\s+")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -51,7 +53,7 @@ def _numbers(graph: Graph, name: str, listed: str) -> Array:
     dtype = helper.tensor_dtype_to_np_dtype(elem_type) if elem_type else np.dtype(object)
     if dtype.kind == "O":
         raise InputError(f"--freeze takes only an input of numbers or booleans, which {name!r} is not")
-    words = [word.strip().lower() for word in listed.strip().strip("[]()").split(",")]
+    words = _SEPARATORS.split(_BRACKETS.sub(" ", listed).strip().lower())  # Also as Python and NumPy print them.
     parse = {"b": _BOOLEANS.__getitem__, "i": int, "u": int}.get(dtype.kind, float)
     try:
         numbers = [parse(word) for word in words]  # type: ignore[operator]
@@ -60,7 +62,10 @@ def _numbers(graph: Graph, name: str, listed: str) -> Array:
         if dtype.kind in "iu" and array.tolist() != numbers:
             raise OverflowError
     except (KeyError, ValueError, OverflowError, FloatingPointError):
-        raise InputError(f"--freeze gives {name!r} the values {listed!r}, but it holds {dtype.name}") from None
+        raise InputError(
+            f"--freeze cannot read {listed!r} as values for {name!r}, which holds {dtype.name}; "
+            "give values of that type, with commas between them"
+        ) from None
     return array
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import onnx
@@ -114,12 +114,17 @@ class Graph:
     @property
     def faults(self) -> int:
         """How many nodes ONNX finds wrong. An edit must not add to them."""
-        return self._inference.faults
+        return len(self.faulty_nodes)
 
     @property
     def faulty_points(self) -> set[int]:
         """The points of the profile at which ONNX finds a node wrong."""
-        return self._inference.faulty_points
+        return set().union(*self.faulty_nodes.values())
+
+    @property
+    def faulty_nodes(self) -> dict[str, set[int]]:
+        """The same points, by the key of each such node."""
+        return self._inference.faulty_nodes
 
     @cached_property
     def checker_error(self) -> str | None:
@@ -163,7 +168,21 @@ class Graph:
         """None for a plugin or a local function."""
         domain = node.domain if node.domain != "ai.onnx" else ""
         versions = [entry.version for entry in self.model.opset_import if entry.domain in (domain, domain or "ai.onnx")]
-        try:
-            return onnx.defs.get_schema(node.op_type, max(versions, default=1), domain)
-        except onnx.defs.SchemaError:
-            return None
+        return _schema(node.op_type, max(versions, default=1), domain)
+
+    def ancestors(self, names: Iterable[str]) -> set[str]:
+        """These tensors, and all those of the main graph that they are computed from."""
+        found, waiting = set[str](), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                waiting += self.reads[self.producer[name]] if name in self.producer else []
+        return found
+
+
+@cache
+def _schema(operator: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(operator, version, domain)
+    except onnx.defs.SchemaError:
+        return None

@@ -29,7 +29,7 @@ from trtbisect.graph.facts import (
     stored_fact,
 )
 from trtbisect.graph.profile import declared_dims
-from trtbisect.graph.protos import bodies, called_functions, copied, is_op
+from trtbisect.graph.protos import bodies, called_functions, copied, is_op, node_key
 from trtbisect.settings import ShapeRange
 
 
@@ -69,9 +69,8 @@ class Inference:
         self._model, self._memo, self._refine = model, memo, refine
         self._whole: dict[object, tuple[list[list[_Inferred]], set[int]]] = {}
         self.facts = Facts((value.name, input_fact(value, shapes.get(value.name))) for value in model.graph.input)
-        self.faults = 0
-        """How many nodes ONNX finds wrong."""
-        self.faulty_points: set[int] = set()
+        self.faulty_nodes: dict[str, set[int]] = {}
+        """By key, the points at which ONNX finds a node wrong."""
         self._symbols = {
             dim.dim_param: sizes
             for value in model.graph.input
@@ -136,8 +135,7 @@ class Inference:
         per_output, faulty = self._whole[key]
         guessed = any(fact.guessed for fact in inputs if fact)
         if faulty and not guessed:
-            self.faults += 1
-            self.faulty_points |= faulty
+            self.faulty_nodes[node_key(node)] = faulty
         return [
             _settle(results, declared.get(name), inputs, self._symbols)
             for name, results in zip(node.output, per_output, strict=True)

@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto
 from trtbisect.errors import InputError
 from trtbisect.graph.facts import INTEGERS
 from trtbisect.graph.index import Graph
+from trtbisect.graph.named_dims import shapes_from_dims
 from trtbisect.graph.profile import complete_shapes, declared_dims
 from trtbisect.graph.protos import bodies, copied, count_nodes, node_key, topological_order
 from trtbisect.graph.weights import WeightStore
@@ -33,15 +34,18 @@ _OTHER_FORMATS = (
 )
 
 
-def load_graph(path: Path, store: WeightStore, shapes: Sequence[ShapeRange]) -> tuple[Graph, list[str]]:
+def load_graph(
+    path: Path, store: WeightStore, shapes: Sequence[ShapeRange], dims: Sequence[str] = ()
+) -> tuple[Graph, list[str]]:
     """The indexed model with its weights in the store, and notes on the shapes that were assumed."""
     model = read_model(path)
     store.adopt(model, path)
-    complete, notes = complete_shapes(model.graph, shapes)
+    by_name, dim_notes = shapes_from_dims(model.graph, dims, shapes)
+    complete, notes = complete_shapes(model.graph, [*shapes, *by_name])
     # Protobuf frees the cleared weights only when the whole message goes.
     graph = Graph(ModelProto.FromString(model.SerializeToString()), complete, store)
     graph.file = path
-    return graph, notes + _notes_on_shape_tensors(graph)
+    return graph, dim_notes + notes + _notes_on_shape_tensors(graph)
 
 
 def _notes_on_shape_tensors(graph: Graph) -> list[str]:

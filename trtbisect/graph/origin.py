@@ -21,6 +21,12 @@ def origin(node: NodeProto) -> str | None:
     return ", ".join(filter(None, parts)) or None
 
 
+def module_class(node: NodeProto) -> str:
+    """Such as "LayerNorm". Empty if the exporter did not record it."""
+    namespace = next((entry.value for entry in node.metadata_props if entry.key == "namespace"), "")
+    return _module(namespace).rpartition("(")[2].removesuffix(")")
+
+
 def _module(namespace: str) -> str:
     """The namespace lists "name: class" from the model down, and ends with the operator."""
     scopes = namespace.split("/")[:-1]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, MutableMapping, Sequence
+from functools import cache
 
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import (
-    all_graphs,
     all_names,
     all_nodes,
     bodies,
@@ -45,45 +45,21 @@ def lower(graph: Graph, elem_type: int, keep: Collection[str] = (), *, interface
     return _Retyping(graph, (TensorProto.FLOAT,), elem_type, chosen).run(interface)
 
 
+def lowered_keys(source: Graph, lowered: Graph) -> dict[str, str]:
+    """The nodes whose key `lower` changed, with their keys in `source`: a Cast back to fp32 takes an output's name."""
+    added = (node for node in all_nodes(lowered.nodes) if is_op(node, "Cast") and node.name not in source.names)
+    return {
+        cast.input[0]: cast.output[0]
+        for cast in added
+        if cast.output[0] in source.names and cast.input[0] not in source.names
+    }
+
+
 def widen(graph: Graph, keys: Collection[str] | None = None, *, interface: bool = False) -> Graph:
     """Computes the nodes with these keys, or all, in fp32. Inputs and outputs change only with `interface`."""
     return _Retyping(graph, HALVES, TensorProto.FLOAT, lambda node: keys is None or node_key(node) in keys).run(
         interface
     )
-
-
-def rounded_to(graph: Graph, elem_type: int) -> Graph:
-    """An fp32 model that rounds wherever `lower` would, for runtimes that lack the narrow type or compute past it."""
-    model, taken = copied(graph.model), set(graph.names)
-
-    def is_rounded(name: str) -> bool:
-        is_spared = not name or name in graph.shape_tensors
-        return graph.facts[name].elem_type == TensorProto.FLOAT and not is_spared
-
-    def rounding(name: str) -> tuple[str, list[NodeProto]]:
-        if not is_rounded(name):
-            return name, []
-        taken.update(names := [unused_name(f"{name}_{suffix}", taken) for suffix in ("exact", "narrow")])
-        casts = zip(names, (names[1], name), (elem_type, TensorProto.FLOAT), strict=True)
-        return names[0], [helper.make_node("Cast", [source], [result], to=to) for source, result, to in casts]
-
-    def round_stored(tensor: TensorProto, name: str) -> None:
-        if is_rounded(name):
-            narrow = graph.store.converted(tensor, elem_type, tensor.name)
-            tensor.CopyFrom(graph.store.converted(narrow, TensorProto.FLOAT, tensor.name))
-
-    for scope in reversed(list(all_graphs(model.graph))):
-        for tensor in scope.initializer:
-            round_stored(tensor, tensor.name)
-        nodes = [copied(node) for node in scope.node]
-        del scope.node[:]
-        for node in nodes:
-            if is_op(node, "Constant") and node.attribute[0].name == "value":
-                round_stored(node.attribute[0].t, node.output[0])
-            rounded = list(map(rounding, node.output))
-            node.output[:] = [name for name, _ in rounded]
-            scope.node.extend([node, *(cast for _, casts in rounded for cast in casts)])
-    return graph.derive(model)
 
 
 _Versions = MutableMapping[tuple[str, int], str]
@@ -121,9 +97,25 @@ class _Retyping:
                 self._stored[node.output[0]] = node.attribute[0].t
             for body in bodies(node):
                 self._rewrite(body, versions.new_child())
-            casts_back = self._convert(node, scope, versions, results)
-            scope.node.extend([node, *casts_back])
+            if not self._skips_cast(node, scope, versions, results):
+                casts_back = self._convert(node, scope, versions, results)
+                scope.node.extend([node, *casts_back])
         self._tidy(scope, used_before)
+
+    def _skips_cast(self, node: NodeProto, scope: GraphProto, versions: _Versions, results: set[str]) -> bool:
+        """Whether it is a Cast between floats that lowering makes needless. Its readers then get its input."""
+        if not is_op(node, "Cast") or self._new not in HALVES or node.output[0] in results:
+            return False
+        (source,), (result,) = node.input, node.output
+        if not {self._type(source), self._type(result)} <= {*self._old, self._new}:
+            return False
+        is_narrow = source in self._retyped or self._type(source) == self._new
+        is_needless = is_narrow if self._type(result) == self._new else self._chosen(node)
+        if is_needless or is_narrow:
+            versions[result, self._new] = self._version(source, self._new, scope, versions)
+        if is_needless:
+            self._retyped[result] = versions[result, self._new]
+        return is_needless
 
     def _convert(self, node: NodeProto, scope: GraphProto, versions: _Versions, results: set[str]) -> list[NodeProto]:
         """Retypes the node in place, and returns the Casts that restore the graph outputs among its own."""
@@ -159,7 +151,7 @@ class _Retyping:
         tied = any(attribute.name in _TYPE_ATTRIBUTES or attribute.HasField("t") for attribute in node.attribute)
         if tied or not self._chosen(node) or not all(self._type(name) for name in (*node.input, *node.output) if name):
             return set()
-        allowed = {c.type_param_str for c in schema.type_constraints if _TYPE_NAMES[self._new] in c.allowed_type_strs}
+        allowed = _parameters_taking(schema, self._new)
         typed = [(_parameter(schema.inputs, slot), name) for slot, name in enumerate(node.input) if name]
         changed = {parameter for parameter, name in typed if self._type(name) in self._old} & allowed
         # Operands that should agree and do not, or whose type is only a guess, are left as they are.
@@ -217,6 +209,11 @@ def count_typed(graph: Graph, elem_type: int) -> int:
     """How many nodes other than Casts produce this type."""
     nodes = (node for node in all_nodes(graph.nodes) if not is_op(node, "Cast", "Constant"))
     return sum(any(name and graph.facts[name].elem_type == elem_type for name in node.output) for node in nodes)
+
+
+@cache
+def _parameters_taking(schema: onnx.defs.OpSchema, elem_type: int) -> set[str]:
+    return {c.type_param_str for c in schema.type_constraints if _TYPE_NAMES[elem_type] in c.allowed_type_strs}
 
 
 def _names_used(scope: GraphProto) -> set[str]:

@@ -23,7 +23,7 @@ def complete_shapes(graph: GraphProto, given: Sequence[ShapeRange]) -> tuple[tup
     """A range for every dynamic input, with trtexec's 1 where none was given, and notes on what was assumed."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in weights}
-    wanted = _match_names(given, list(inputs))
+    wanted = match_names(given, list(inputs))
     shapes, notes = [], []
     for name, value in inputs.items():
         dims, shape = declared_dims(value), wanted.get(name)
@@ -54,7 +54,7 @@ def _check_run_shape(shape: ShapeRange) -> None:
         raise InputError(f"--shapes runs {shape.name!r} at {_spell(shape.run)}, outside its range; widen the range")
 
 
-def _match_names(given: Sequence[ShapeRange], names: list[str]) -> dict[str, ShapeRange]:
+def match_names(given: Sequence[ShapeRange], names: list[str]) -> dict[str, ShapeRange]:
     wanted = {shape.name: shape for shape in given if shape.name in names}
     for shape in given:
         if shape.name in names:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
 import threading
 import zlib
 from collections.abc import Iterator
@@ -69,17 +70,31 @@ class WeightStore:
         return tensor
 
     def converted(self, tensor: TensorProto, elem_type: int, name: str) -> TensorProto:
-        """The tensor in another floating-point type, stored once. Finite values stay finite."""
+        """The tensor in another floating-point type, stored once. Finite values stay finite, and an epsilon above 0."""
         key = (tensor.SerializeToString(), elem_type)
         if key not in self._converted:
             values = self.array(tensor)
             if elem_type == TensorProto.FLOAT16:
-                largest = float(np.finfo(np.float16).max)
-                values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
+                limits = np.finfo(np.float16)
+                least = float(limits.smallest_subnormal) if values.size == 1 else 0
+                fitted = np.sign(values) * np.clip(np.abs(values), least, float(limits.max))
+                values = np.where(np.isfinite(values) & (values != 0), fitted, values)
             self._converted[key] = self.tensor(values.astype(helper.tensor_dtype_to_np_dtype(elem_type)), name)
         result = copied(self._converted[key])
         result.name = name
         return result
+
+    def without_links(self, model: ModelProto) -> ModelProto:
+        """The model with its weights in plain files of this folder. A linked file is copied, once."""
+        model = copied(model)
+        for tensor in filter(is_external, all_tensors(model)):
+            location, offset, length = extent(tensor, self.folder)
+            if (self.folder / location).is_symlink():
+                if not (plain := self.folder / f"copy-of-{location}").exists():
+                    with replacing(plain) as draft:
+                        shutil.copyfile(self.folder / location, draft)
+                refer(tensor, plain.name, offset, length)
+        return model
 
     def _append(self, tensor: TensorProto, data: bytes) -> None:
         with self._lock, (self.folder / _SHARED_FILE).open("ab") as file:

@@ -17,7 +17,6 @@ Strategy = tuple[str, Callable[[Reduction], None]]
 
 _LOCATE: list[Strategy] = [
     ("control flow", control_flow.inline_functions),
-    ("blame", blame.keep_suspected),
     ("blame", blame.keep_named),
     ("windows", windows.keep_window),
 ]

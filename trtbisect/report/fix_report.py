@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 
+from trtbisect.failure.model import AT_FAULT
 from trtbisect.files import Json, write_file, write_json
 from trtbisect.findings import Findings, NamedNode, Repaired
 from trtbisect.report.commands import shell, trtexec_name
 from trtbisect.report.document import report_document, spelled_flags
 from trtbisect.report.folder import Folder
 from trtbisect.report.pages import templates
+from trtbisect.report.profile_charts import profile_charts
 from trtbisect.settings import Settings
-from trtbisect.text import counted
+from trtbisect.text import counted, percent
 from trtbisect.trials.meter import Meter
 
 
@@ -29,7 +31,9 @@ def write_fix_report(findings: Findings, result: Repaired, meter: Meter, folder:
         first: Json = next(iter(report["fix"]["remaining"]), {})
         report |= {"at_fault": first.get("at_fault"), "next_step": first.get("next_step")}
         page = templates().get_template("fix.html")
-        write_file(folder.root / "report.html", page.render(report=report, headline=headline(report), command=command))
+        parts = {"headline": headline(report), "command": command, "at_fault": AT_FAULT, "percent": percent}
+        charts = profile_charts(result.profile, result.checked.tolerance)
+        write_file(folder.root / "report.html", page.render(report=report, charts=charts, **parts))
     write_json(path, report)
     return report
 
@@ -37,12 +41,21 @@ def write_fix_report(findings: Findings, result: Repaired, meter: Meter, folder:
 def headline(report: Json) -> str:
     fix = report["fix"]
     steps = counted(len(fix["steps"]), "step")
+    is_right = fix["checked"]["passed"]
+    results = {True: "its results match", False: "its results differ", None: "its results were not compared"}[is_right]
     if fix["status"] == "builds":
-        return "The model builds as it is: nothing to fix"
+        is_converted = fix["stages"][0]["model"] == "fixed.onnx"
+        return (
+            f"Converted to half precision: the model builds, and {results}"
+            if is_converted
+            else "The model builds as it is: nothing to fix"
+        )
     if fix["status"] == "fixed":
-        return f"Fixed in {steps}: the model builds"
+        return f"Fixed in {steps}: the model builds, and {results}"
     if fix["status"] == "split":
-        return f"Split into {len(fix['stages'])} stages after {steps}: each one for TensorRT builds"
+        return f"Split into {len(fix['stages'])} stages after {steps}: they build, and {results.replace('its', 'the')}"
+    if fix["builds"]:
+        return f"Blocked after {steps}: the model builds, but {results}"
     return f"Blocked after {steps}: the model does not build yet"
 
 
@@ -51,10 +64,25 @@ def command(report: Json, model: object, flags: list[str]) -> str:
 
 
 def _document(result: Repaired, version: str | None) -> Json:
+    checked = result.checked
     return {
         "status": result.status,
         "exact": result.is_exact,
-        "deviation": _number(result.deviation),
+        "builds": result.builds,
+        "deviation": _number(max((deviation for deviation, _ in checked.outputs.values()), default=None)),
+        "checked": {
+            "by": checked.by,
+            "own_inputs": checked.own_inputs,
+            "tolerance": checked.tolerance,
+            "outputs": [
+                {"name": name, "deviation": _number(deviation), "tolerance": tolerance}
+                for name, (deviation, tolerance) in checked.outputs.items()
+            ],
+            "passed": checked.passed,
+            "summary": checked.summary,
+        },
+        "fp32_nodes": [{"name": name, "reason": reason} for name, reason in result.fp32_nodes],
+        "milliseconds": result.milliseconds,
         "stages": [
             {
                 "model": stage.file,
@@ -66,6 +94,7 @@ def _document(result: Repaired, version: str | None) -> Json:
         ],
         "steps": [
             {
+                "cure": step.cure,
                 "description": step.description,
                 "cause": step.cause,
                 **_nodes(step.nodes),

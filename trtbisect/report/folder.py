@@ -66,14 +66,18 @@ class Folder:
 
 @contextmanager
 def claimed(root: Path, model: Path) -> Iterator[Folder]:
-    """Holds the folder for one run. One that this run made, and that got no report, is removed again."""
+    """Holds the folder for one run. One that this run made, and that got no result, is removed again."""
     folder = Folder(root.absolute())
     lock_file = folder.private / "lock"
     if model.resolve().is_relative_to(root.resolve()) and lock_file.exists():
         raise InputError(f"{model} lies in the output folder and could be overwritten; choose another with -o")
     try:
         is_new = not lock_file.exists()
-        if is_new and root.exists() and (not root.is_dir() or any(root.iterdir())):
+        if (
+            is_new
+            and root.exists()
+            and (not root.is_dir() or any(path != root / "private" for path in root.rglob("*")))
+        ):
             raise InputError(f"{root} holds other files; give -o a new or empty folder")
         made = [path for path in (folder.root, *folder.root.parents) if not path.exists()]
         folder.private.mkdir(parents=True, exist_ok=True)
@@ -91,7 +95,10 @@ def claimed(root: Path, model: Path) -> Iterator[Folder]:
             yield folder
         finally:
             shutil.rmtree(folder.work, ignore_errors=True)
-            if is_new and not (folder.root / "report.json").exists():
+            if is_new and list(folder.root.iterdir()) == [folder.private]:
+                for path in folder.private.iterdir():  # The lock goes last: it is how a later run knows the folder.
+                    if path != lock_file:
+                        shutil.rmtree(path) if path.is_dir() else path.unlink()
                 shutil.rmtree(folder.private, ignore_errors=True)
                 with suppress(OSError):
                     for path in made:

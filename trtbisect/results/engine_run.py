@@ -36,7 +36,7 @@ class EngineRun:
         self, builder: Builder, options: Options, built: Candidate, runtime: Runtime, inputs: Tensors | None
     ) -> None:
         """`built` is the full model, lowered."""
-        self._builder, self._tolerance = builder, options.tolerance
+        self._builder, self._tolerance = builder, options.accuracy_tolerances
         if self._tolerance:
             _require_comparable(built)
         graph = built.graph
@@ -53,13 +53,6 @@ class EngineRun:
                 )
             self.notes.append(f"onnxruntime cannot run the model, so cut inputs get seeded values: {reason}")
         self.criteria: object = (self._reference.digest, self._tolerance)
-
-    def overflows(self) -> list[str]:
-        """The tensors whose true values do not fit fp16, if that is in use and results are compared."""
-        return self._reference.overflows if self._may_overflow else []
-
-    def first_overflows(self) -> list[str]:
-        return self._reference.first_overflows if self._may_overflow else []
 
     def attempt(self, graph: Graph, request: Request, cancel: threading.Event | None) -> Outcome:
         if request.goal != "run":

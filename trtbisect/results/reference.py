@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Collection, Mapping
-from functools import cached_property
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -13,7 +12,7 @@ from onnx import TensorProto, helper
 from trtbisect.graph.facts import MAX, MIN, OPT
 from trtbisect.graph.index import Graph
 from trtbisect.graph.precision import widen
-from trtbisect.graph.protos import all_names, copied, unused_name
+from trtbisect.graph.protos import copied
 from trtbisect.graph.samples import sample_inputs
 from trtbisect.graph.weights import Array
 from trtbisect.trials.runtime import Run, Runtime
@@ -74,27 +73,6 @@ class Reference:
             values.dtype.kind == "f" and np.any(np.isfinite(values) & (np.abs(values) > _LARGEST_FP16))
             for values in (self._values(cut) or {}).values()
         )
-
-    @cached_property
-    def first_overflows(self) -> list[str]:
-        """The tensors that are too large for fp16 while those that they are made from are not."""
-        graph, large = self._graph, set(self.overflows)
-        return [name for name in self.overflows if large.isdisjoint(graph.reads[graph.producer[name]])]
-
-    @cached_property
-    def overflows(self) -> list[str]:
-        """The tensors that are too large for fp16."""
-        graph, model = self._graph, copied(self._graph.model)
-        taken, peaks = all_names(model.graph), {}
-        del model.graph.output[:]
-        for name in graph.producer:
-            if graph.facts[name].elem_type == TensorProto.FLOAT:
-                size, peaks[name] = (unused_name(f"{name}_{suffix}", taken) for suffix in ("size", "peak"))
-                model.graph.node.append(helper.make_node("Abs", [name], [size]))
-                model.graph.node.append(helper.make_node("ReduceMax", [size], [peaks[name]], keepdims=0))
-                model.graph.output.append(helper.make_empty_tensor_value_info(peaks[name]))
-        found = self._runtime.run(graph.derive(model), self._inputs, timeout=_SECONDS).outputs if peaks else {}
-        return [name for name, peak in peaks.items() if _LARGEST_FP16 < found.get(peak, 0) < np.inf]
 
     def expected(self, part: Graph, inputs: Mapping[str, Array]) -> Run:
         with self._lock:  # Widening adds to the shared weights.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +9,10 @@ from pathlib import Path
 
 import numpy as np
 from polygraphy.comparator import IterationResult, SimpleCompareFunc
-from polygraphy.json import load_json
 from polygraphy.logger import G_LOGGER
 
 from trtbisect.builders.worker.arrays import ELEMENTS, Tensor, read_tensors, write_tensors
-from trtbisect.errors import InputError
 from trtbisect.files import replacing
-from trtbisect.graph.facts import MAX, MIN
-from trtbisect.graph.index import Graph
 from trtbisect.graph.weights import Array
 
 _TYPES = {descr: dtype for dtype, (descr, _) in ELEMENTS.items()}
@@ -38,33 +33,6 @@ def load_npz(path: Path) -> dict[str, Array]:
         name: np.frombuffer(tensor.data, ELEMENTS[tensor.dtype][0]).reshape(tensor.shape)
         for name, tensor in read_tensors(str(path)).items()
     }
-
-
-def load_inputs(path: Path, graph: Graph) -> list[dict[str, Array]]:
-    """Each set of inputs in a Polygraphy file, or an .npz, checked against the model."""
-    if not path.is_file():
-        raise InputError(f"--load-inputs: {path} is not a file; write one with `polygraphy run --save-inputs`")
-    try:
-        with _quiet():
-            content = dict(np.load(path)) if path.suffix == ".npz" else load_json(str(path))
-        sets = content if isinstance(content, list) else [content]
-        first, *others = ({name: np.asarray(values) for name, values in given.items()} for given in sets)
-    except Exception as error:  # From JSON, base64, zip, NumPy or Polygraphy, or content of another form.
-        raise InputError(
-            f"--load-inputs: {path} holds no inputs; write it with `polygraphy run --save-inputs`, or as an .npz"
-        ) from error
-    return [_checked(path, given, graph) for given in (first, *others)]
-
-
-def _checked(path: Path, given: dict[str, Array], graph: Graph) -> dict[str, Array]:
-    for name in graph.inputs:
-        if name not in given:
-            near = difflib.get_close_matches(name, map(str, given), n=1)
-            raise InputError(f"{path} lacks the input {name!r}; {f'rename {near[0]!r}' if near else 'add it'}")
-        if given[name].dtype.kind not in "biuf":
-            raise InputError(f"{path}: the input {name!r} does not hold numbers; save it as a numeric array")
-        _check_shape(path, name, given[name], graph)
-    return {name: given[name] for name in graph.inputs}
 
 
 def mismatches(actual: Mapping[str, Array], expected: Mapping[str, Array], atol: float, rtol: float) -> list[str]:
@@ -93,28 +61,15 @@ def _difference(actual: Array, expected: Array, atol: float, rtol: float) -> str
     if not actual.size:
         return None
     if np.isfinite(expected).all():
-        with _quiet(), np.errstate(all="ignore"):
+        with quiet_polygraphy(), np.errstate(all="ignore"):
             compare = SimpleCompareFunc(atol=atol, rtol=rtol)
             if compare(IterationResult({"output": actual}), IterationResult({"output": expected}))["output"]:
                 return None
     return f"values differ by up to {np.max(np.abs(actual - expected)):.3g} (atol {atol:g}, rtol {rtol:g})"
 
 
-def _check_shape(path: Path, name: str, values: Array, graph: Graph) -> None:
-    low, high = (graph.facts[name].points[at].dims for at in (MIN, MAX))
-    numbers = values.shape
-    if name in graph.shapes and graph.facts[name].has_value and numbers == low:
-        numbers, low, high = tuple(values.ravel().tolist()), graph.shapes[name].min, graph.shapes[name].max
-    if len(numbers) != len(low) or not all(a <= size <= b for a, size, b in zip(low, numbers, high, strict=True)):
-        allowed = " to ".join(dict.fromkeys(str(list(dims)) for dims in (low, high)))
-        raise InputError(
-            f"{path}: the input {name!r} has the shape {list(numbers)} but the engine takes {allowed}; "
-            "change the file, or --shapes if the input is dynamic"
-        )
-
-
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_polygraphy() -> Iterator[None]:
     """Polygraphy has one logger, which prints to standard output."""
     with _LOGGER_LOCK, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
         yield

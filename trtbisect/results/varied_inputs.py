@@ -1,28 +1,36 @@
-"""Inputs on which two models that differ are likely to show it."""
+"""Seeded inputs: varied ones, on which two models that differ are likely to show it, and ordinary ones."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import time
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from trtbisect.graph.facts import MAX, MIN, OPT
 from trtbisect.graph.index import Graph
-from trtbisect.graph.protos import all_nodes, is_op
+from trtbisect.graph.protos import all_nodes, is_op, names_read
 from trtbisect.graph.resize import dynamic_axes
 from trtbisect.graph.samples import LARGEST_COUNT, moderated, sample_inputs
 from trtbisect.graph.weights import Array
+from trtbisect.graph.work import elements, estimated_seconds
 from trtbisect.trials.runtime import Runtime
 
 Inputs = dict[str, Array]
 STYLES = ("signed", "positive", "large", "halves", "small")
 """Of floats. Halves have the ties and zeros that rounding and comparisons treat in their own ways."""
-_MOST_ELEMENTS = 1 << 24
-_SLOW_SECONDS = 1.0
+_MOST_SECONDS, _MOST_ELEMENTS = 10, 1 << 28
+_LARGEST_INTEGER = 2**31 - 1
+_FEW_VALUES = 4
+
+
+def is_affordable(graph: Graph, at: int) -> bool:
+    """Whether the CPU can run the model at this point of its shape range."""
+    largest = max((elements(graph, name, at) for name in graph.facts), default=0)
+    return largest <= _MOST_ELEMENTS and estimated_seconds(graph, at) <= _MOST_SECONDS
 
 
 def floats(random: np.random.Generator, dims: tuple[int, ...], dtype: np.dtype[np.generic], style: str) -> Array:
@@ -39,43 +47,61 @@ def floats(random: np.random.Generator, dims: tuple[int, ...], dtype: np.dtype[n
 class VariedInputs:
     """Seeded. Some sets may be invalid for the model, such as when two of its dimensions have to agree."""
 
-    def __init__(self, graph: Graph, runtime: Runtime, styles: tuple[str, ...] = STYLES) -> None:
-        self._graph, self._runtime, self._styles = graph, runtime, styles
-        self._random = np.random.default_rng(0)
+    def __init__(self, graph: Graph, runtime: Runtime) -> None:
+        self._graph, self._runtime = graph, runtime
         self._plain = sample_inputs(graph)
-        self._ranges = {
-            name: self._valid_range(name)
-            for name, values in self._plain.items()
-            if values.dtype.kind in "iu" and not graph.facts[name].has_value
-        }
 
-    def __iter__(self) -> Iterator[Inputs]:
-        facts = {name: self._graph.facts[name] for name in self._plain}
+    def varied(self, changed: Graph | None = None) -> Iterator[Inputs]:
+        """Without end. The shapes stay within what the model, and a `changed` one, can afford."""
+        random, top = np.random.default_rng(0), self._largest_point(changed)
         for number in itertools.count():
-            point = {0: OPT, 3: MIN, 6: MAX}.get(number)
-            if point is not None and sum(math.prod(f.points[point].dims) for f in facts.values()) <= _MOST_ELEMENTS:
-                dims = {name: fact.points[point].dims for name, fact in facts.items()}
-            else:
-                dims = self._draw_dims(tied=number % 2 == 0, odd=number % 4 != 3)
-            style = self._styles[number % len(self._styles)]
-            yield {name: self._draw_values(name, dims[name], style, number) for name in facts}
+            point = {0: min(OPT, top), 3: MIN, 6: top}.get(number)
+            tied, odd = number % 2 == 0, number % 4 != 3
+            dims = self._draw_dims(random, top, tied, odd) if point is None else self._dims_at(point)
+            style = STYLES[number % len(STYLES)]
+            yield {name: self._draw_values(random, name, dims[name], style, number) for name in dims}
 
-    def _draw_dims(self, tied: bool, odd: bool) -> dict[str, tuple[int, ...]]:
+    def ordinary(self, changed: Graph | None = None) -> Iterator[Inputs]:
+        """The same, with values of the size that models are made for. The three bounds of the shapes come first."""
+        random, top = np.random.default_rng(0), self._largest_point(changed)
+        for number in itertools.count():
+            point = {0: min(OPT, top), 1: top, 2: MIN}.get(number)
+            dims = self._draw_dims(random, top, True, number % 2 == 0) if point is None else self._dims_at(point)
+            yield {name: self._ordinary_values(random, name, dims[name], number) for name in dims}
+
+    def _largest_point(self, changed: Graph | None) -> int:
+        graphs = [self._graph, changed or self._graph]
+        return next((at for at in (MAX, OPT) if all(is_affordable(graph, at) for graph in graphs)), MIN)
+
+    def _dims_at(self, point: int) -> dict[str, tuple[int, ...]]:
+        return {name: self._graph.facts[name].points[point].dims for name in self._plain}
+
+    def _draw_dims(self, random: np.random.Generator, top: int, tied: bool, odd: bool) -> dict[str, tuple[int, ...]]:
         """Each dimension by itself or, if `tied`, the same for all that have one range."""
         graph, drawn = self._graph, dict[object, int]()
         dims = {name: list(values.shape) for name, values in self._plain.items()}
         for number, group in enumerate(dynamic_axes(graph)):
-            low, high = (getattr(graph.shapes[group[0][0]], bound)[group[0][1]] for bound in ("min", "max"))
+            low, high = (graph.facts[group[0][0]].points[at].dims[group[0][1]] for at in (MIN, top))
             # Small sizes are as telling as large ones, and far cheaper.
-            size = low - 1 + int(math.exp(self._random.uniform(0, math.log(high - low + 2))))
+            size = low - 1 + int(math.exp(random.uniform(0, math.log(high - low + 2))))
             size = drawn.setdefault((low, high) if tied else number, min(size | odd, high))
             for name, axis in group:
                 if name in dims:
                     dims[name][axis] = size
         return {name: tuple(sizes) for name, sizes in dims.items()}
 
-    def _draw_values(self, name: str, dims: tuple[int, ...], style: str, number: int) -> Array:
-        fact, dtype, random = self._graph.facts[name], self._plain[name].dtype, self._random
+    def _ordinary_values(self, random: np.random.Generator, name: str, dims: tuple[int, ...], number: int) -> Array:
+        if name not in self._ranges:
+            return self._draw_values(random, name, dims, STYLES[number % 2], 0)
+        high = self._ranges[name][1]
+        # An integer that the model does not bound is mostly a mask.
+        drawn = np.ones(dims) if high == _LARGEST_INTEGER else random.integers(0, high, dims, endpoint=True)
+        return np.asarray(drawn).astype(self._plain[name].dtype)
+
+    def _draw_values(
+        self, random: np.random.Generator, name: str, dims: tuple[int, ...], style: str, number: int
+    ) -> Array:
+        fact, dtype = self._graph.facts[name], self._plain[name].dtype
         if fact.has_value:
             return np.asarray(random.integers(fact.array(MIN), fact.array(MAX), endpoint=True), dtype).reshape(dims)
         if fact.elem_type == TensorProto.BOOL:
@@ -88,22 +114,30 @@ class VariedInputs:
         lowest = max(low, -reach - 1) if number % 3 == 1 else 0
         return np.asarray(random.integers(lowest, min(high, reach), dims, endpoint=True)).astype(dtype)
 
+    @cached_property
+    def _ranges(self) -> dict[str, tuple[int, int]]:
+        integers = (name for name, values in self._plain.items() if values.dtype.kind in "iu")
+        return {name: self._valid_range(name) for name in integers if not self._graph.facts[name].has_value}
+
+    def _is_count(self, name: str) -> bool:
+        """Whether it may decide how much work there is."""
+        graph = self._graph
+        loops = [node for node in all_nodes(graph.nodes) if is_op(node, "Loop")]
+        behind_loops = graph.ancestors(read for loop in loops for read in names_read(loop))
+        return name in graph.shape_tensors or (name in behind_loops and elements(graph, name) <= _FEW_VALUES)
+
     def _valid_range(self, name: str) -> tuple[int, int]:
         """Found by running the model, since an integer may be an index, a count or a plain number."""
         graph, plain = self._graph, sample_inputs(self._graph, at=MIN)
         before = self._runtime.run(graph, plain, anyhow=True)
-        is_count = name in graph.shape_tensors or any(
-            is_op(node, "Loop") and node.input[0] == name for node in all_nodes(graph.nodes)
-        )
+        is_count = self._is_count(name)
         limits = np.iinfo(plain[name].dtype)
-        most = min(LARGEST_COUNT if is_count else 2**31 - 1, int(limits.max))
+        most = min(LARGEST_COUNT if is_count else _LARGEST_INTEGER, int(limits.max))
 
         def is_valid(number: int) -> bool:
-            started = time.monotonic()
-            run = self._runtime.run(graph, plain | {name: np.full_like(plain[name], number)}, timeout=20, anyhow=True)
+            run = self._runtime.run(graph, plain | {name: np.full_like(plain[name], number)}, anyhow=True)
             grows = sum(map(np.size, run.outputs.values())) > 2 * sum(map(np.size, before.outputs.values()))
-            is_slow = number > 1 << 16 and time.monotonic() - started > _SLOW_SECONDS
-            return not (run.error or is_slow or (grows and number > LARGEST_COUNT))
+            return not (run.error or (grows and number > LARGEST_COUNT))
 
         valid, invalid = 0, 1
         while not before.error and valid < most and is_valid(invalid := min(16 * valid + 1, most)):

@@ -6,7 +6,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from trtbisect.graph.protos import bodies, copied
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice, Unneeded
 from trtbisect.rewrites.tools.tensor_types import type_of
 
 _BY_WIDTH = (
@@ -15,11 +16,11 @@ _BY_WIDTH = (
 )
 
 
-@rewrite("Make the types of the inputs agree in {nodes}.")
-def agree_types(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Added Casts, so that the inputs of {nodes} have one type.")
+def agree_types(splice: Splice, node: NodeProto) -> None:
     schema = splice.graph.schema(node)
     if not schema or not schema.inputs or bodies(node):
-        return False
+        raise Unneeded("ONNX sets no types for its inputs.")
     groups, twin = defaultdict(list), copied(node)
     for slot, name in enumerate(node.input):
         formal = schema.inputs[min(slot, len(schema.inputs) - 1)]
@@ -31,7 +32,7 @@ def agree_types(splice: Splice, node: NodeProto) -> bool:
         if only is not None:
             wanted = getattr(TensorProto, constraint[len("tensor(") : -1].upper())
             if not _holds(wanted, types[0]):
-                return False
+                raise Declined("an input has a type that this operator does not take, and a Cast would lose values.")
         elif len(set(types)) == 1:
             continue
         else:
@@ -39,12 +40,13 @@ def agree_types(splice: Splice, node: NodeProto) -> bool:
                 name for name, formal in zip(node.output, schema.outputs, strict=False) if formal.type_str == constraint
             ]
             if (wanted := _common_type(splice, [node.input[slot] for slot in slots], results)) is None:
-                return False
+                raise Declined("its inputs have different types, and no one type holds all their values.")
         for slot, elem_type in zip(slots, types, strict=True):
             if elem_type != wanted:
                 twin.input[slot] = splice.op("Cast", node.input[slot], to=wanted)
+    if twin == node:
+        raise Unneeded("its inputs have the right types.")
     splice.nodes.append(twin)
-    return twin != node
 
 
 def _holds(wide: int, narrow: int) -> bool:

@@ -7,22 +7,25 @@ from onnx import NodeProto, TensorProto
 from trtbisect.graph.protos import attributes, is_op, node_key
 from trtbisect.graph.weights import Array
 from trtbisect.rewrites.tools.formula import Formula
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice, Unneeded
 
 _BITWISE = ("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")
 
 
-@rewrite("Use integer arithmetic in the place of the bitwise {nodes}.", *_BITWISE, "Cast")
-def calculate_instead_of_bits(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with integer arithmetic.", *_BITWISE, "Cast")
+def calculate_instead_of_bits(splice: Splice, node: NodeProto) -> None:
     if splice.elem_type(node.output[0]) == TensorProto.UINT64:
-        return _stay_signed(splice, node)
-    result = _signed(splice, node.output[0], node) if node.op_type in _BITWISE else None
-    if result is not None:
+        _stay_signed(splice, node)
+    elif node.op_type not in _BITWISE:
+        raise Unneeded("it is no Cast to uint64.")
+    elif (result := _signed(splice, node.output[0], node)) is None:
+        raise Declined("it shifts by a computed amount, or reads a uint64 input. Only constant shifts are rewritten.")
+    else:
         result.write(node.output[0])
-    return result is not None
 
 
-def _stay_signed(splice: Splice, node: NodeProto) -> bool:
+def _stay_signed(splice: Splice, node: NodeProto) -> None:
     """PyTorch shifts in uint64, which TensorRT lacks, so the Casts back to a signed type are replaced too."""
     splice.removed.discard(node_key(node))  # It goes once nothing reads it.
     waiting = [node.output[0]]
@@ -33,10 +36,13 @@ def _stay_signed(splice: Splice, node: NodeProto) -> bool:
                 continue
             is_back = is_op(reader, "Cast") and splice.dtype(reader.output[0]).kind == "i"
             if not is_back or (result := _signed(splice, name)) is None:
-                return False
+                raise Declined(
+                    "a uint64 value is used by other operators than bitwise ones, or is shifted by a computed amount."
+                )
             result.write(reader.output[0])
             splice.removed.add(node_key(reader))
-    return bool(splice.removed) and not any(map(splice.is_result, waiting))
+    if not splice.removed or any(map(splice.is_result, waiting)):
+        raise Declined("a uint64 value is an output, and TensorRT has no such type. Export it as int64.")
 
 
 def _signed(splice: Splice, name: str, node: NodeProto | None = None) -> Formula | None:
@@ -70,7 +76,6 @@ def _signed(splice: Splice, name: str, node: NodeProto | None = None) -> Formula
 def _common_bits(number: Formula, mask: Formula) -> Formula:
     splice, width = number.splice, 8 * number.dtype.itemsize
     if isinstance(mask.operand, str):
-        splice.remarks.append(f"A bitwise operator on two tensors takes {width} times their memory.")
         wide, sums = [number.holding(splice.op("Unsqueeze", each.operand, axes=[-1])) for each in (number, mask)], []
         for places in np.arange(width).reshape(-1, 32):  # onnxruntime rounds a sum to 53 bits.
             bits, wanted = (_lowest(each, places + 1) - _lowest(each, places) for each in wide)

@@ -4,14 +4,15 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, sizes_of
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 
-@rewrite("Gather and sum the blocks in the place of {nodes}.", "Col2Im")
-def gather_instead_of_col2im(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with Gather and ReduceSum.", "Col2Im")
+def gather_instead_of_col2im(splice: Splice, node: NodeProto) -> None:
     if (block := splice.value(node.input[2])) is None:
-        return False
+        raise Declined("the block shape is not a constant.")
     settings, rank, columns = attributes(node), len(block), Formula.of(splice, node.input[0])
     strides, dilations = (settings.get(name, [1] * rank) for name in ("strides", "dilations"))
     pads = settings.get("pads", [0] * 2 * rank)
@@ -36,4 +37,3 @@ def gather_instead_of_col2im(splice: Splice, node: NodeProto) -> bool:
         image = gathered.where(exists, 0).summed(axis + 2)
     shape = joined(splice, sizes_of(splice, node.input[0], [0]), ints(-1), *(size.operand for size in sizes))
     splice.op("Reshape", image.operand, shape, into=node.output[0])
-    return True

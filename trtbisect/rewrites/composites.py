@@ -8,7 +8,8 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from trtbisect.graph.cut import describe
 from trtbisect.graph.protos import all_graphs, all_nodes, bodies, defined_names, is_op, rename_reads
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice, Unneeded
 from trtbisect.rewrites.tools.tensor_types import type_of
 
 _BASIC = {
@@ -21,19 +22,20 @@ _DEEPEST = 8
 _ONNX_ERRORS = (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
-@rewrite("Spell out in simpler operators {nodes}.")
-def expand_composites(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with the simpler operators that ONNX defines it by.")
+def expand_composites(splice: Splice, node: NodeProto) -> None:
     if not _is_defined(splice, node):
-        return False
+        raise Unneeded("ONNX does not define it by other operators.")
     alone = _alone(splice, node)
     if not (expanded := _expanded(splice, alone) or _expanded_at_another_opset(splice, alone)):
-        return False
+        raise Declined("ONNX cannot write it with other operators at this opset.")
     parts = expanded.graph
     _rename_within_bodies(splice, parts, node.name or node.op_type)
-    results = splice.inline(parts, [value.name for value in parts.input])
+    # A definition holds statistics or coordinates, except that of attention, which is mostly its products.
+    with splice.in_fp32("Attention" not in node.op_type):
+        results = splice.inline(parts, [value.name for value in parts.input])
     for result, value in zip(results, parts.output, strict=True):
         splice.op("Identity", result, into=value.name)
-    return True
 
 
 def _rename_within_bodies(splice: Splice, graph: GraphProto, prefix: str) -> None:

@@ -5,16 +5,17 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, operand, sizes_of
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 
-@rewrite("Sample with GridSample and convolve in the place of {nodes}.", "DeformConv")
-def sample_instead_of_deforming(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with GridSample and Conv.", "DeformConv", fp32=True)
+def sample_instead_of_deforming(splice: Splice, node: NodeProto) -> None:
     settings, op, (image, kernel, offsets) = attributes(node), splice.op, node.input[:3]
     dims = [size for size in splice.dims(kernel) or () if isinstance(size, int)]
     if len(dims) != 4 or len(splice.dims(kernel) or ()) != 4:
-        return False
+        raise Declined("only a 2D kernel of a fixed size is rewritten.")
     taps, groups = dims[2] * dims[3], settings.get("group", 1)
     channels, plane = dims[1] * groups, sizes_of(splice, offsets, [2, 3])
     shifts = op("Reshape", Formula.of(splice, offsets).to(np.float32).operand, joined(splice, ints(-1, taps, 2), plane))
@@ -30,11 +31,10 @@ def sample_instead_of_deforming(splice: Splice, node: NodeProto) -> bool:
     source = op("Reshape", Formula.of(splice, image).to(np.float32).operand, grouped)
     sampled = op("GridSample", source, op("Concat", *coordinates[::-1], axis=3))
     samples = Formula(splice, sampled, np.dtype(np.float32)).to(splice.dtype(image))
-    if mask := operand(node, 4):
-        shape = joined(splice, sizes_of(splice, sampled, [0]), ints(1, taps, -1))
-        samples *= samples.holding(op("Reshape", mask, shape))
-    columns = op("Reshape", samples.operand, joined(splice, ints(-1, channels * taps), plane))
-    flat = op("Reshape", kernel, ints(dims[0], -1, 1, 1))
-    op("Conv", columns, flat, *filter(None, node.input[3:4]), group=groups, kernel_shape=[1, 1], into=node.output[0])
-    splice.remarks.append(f"A deformable convolution takes {taps} times its input's memory.")
-    return True
+    with splice.in_fp32(False):
+        if mask := operand(node, 4):
+            shape = joined(splice, sizes_of(splice, sampled, [0]), ints(1, taps, -1))
+            samples *= samples.holding(op("Reshape", mask, shape))
+        columns = op("Reshape", samples.operand, joined(splice, ints(-1, channels * taps), plane))
+        flat, bias = op("Reshape", kernel, ints(dims[0], -1, 1, 1)), filter(None, node.input[3:4])
+        op("Conv", columns, flat, *bias, group=groups, kernel_shape=[1, 1], into=node.output[0])

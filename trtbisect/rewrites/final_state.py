@@ -4,15 +4,18 @@ import numpy as np
 from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes, copied
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import sliced
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice, Unneeded
 
 
-@rewrite("Take the final state from the output sequence of {nodes}.", "RNN", "GRU", "LSTM")
-def take_state_from_sequence(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Took the final state of {nodes} from the output sequence.", "RNN", "GRU", "LSTM")
+def take_state_from_sequence(splice: Splice, node: NodeProto) -> None:
     settings = attributes(node)
-    if settings.get("layout") or any(node.input[4:5]) or not any(node.output[1:2]):
-        return False
+    if not any(node.output[1:2]):
+        raise Unneeded("it gives no final state.")
+    if settings.get("layout") or any(node.input[4:5]):
+        raise Declined("it has layout=1 or sequence lengths.")
     layer = copied(node)
     layer.output[:2] = [node.output[0] or splice.name(f"{node.output[1]}_steps"), ""]
     if not layer.output[-1]:
@@ -21,7 +24,6 @@ def take_state_from_sequence(splice: Splice, node: NodeProto) -> bool:
     direction = settings.get("direction", b"forward")
     if direction != b"bidirectional":
         splice.op("Gather", layer.output[0], np.array(-1 if direction == b"forward" else 0), into=node.output[1])
-        return True
+        return
     last, first = (splice.op("Gather", layer.output[0], np.array(step)) for step in (-1, 0))
     splice.op("Concat", sliced(splice, last, 0, 0, 1), sliced(splice, first, 0, 1, 2), axis=0, into=node.output[1])
-    return True

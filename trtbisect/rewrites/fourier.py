@@ -7,22 +7,23 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, largest_dims, operand, sizes_of, sliced
-from trtbisect.rewrites.tools.splice import Declined, Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 _LONGEST = 4096
 
 
-@rewrite("Multiply by the Fourier matrix in the place of {nodes}.", "DFT")
-def multiply_instead_of_dft(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with a MatMul by the Fourier matrix.", "DFT", fp32=True)
+def multiply_instead_of_dft(splice: Splice, node: NodeProto) -> None:
     settings, signal, dims = attributes(node), node.input[0], splice.dims(node.input[0])
     default = settings.get("axis", 1 if splice.graph.opset < 20 else -2)
     given = splice.value(node.input[2]) if operand(node, 2) else np.array(default)
     if not dims or given is None or dims[-1] not in (1, 2):
-        return False
+        raise Declined("its axis is not a constant, or the shape of its input is not known.")
     rank, inverse, onesided = len(dims), bool(settings.get("inverse")), bool(settings.get("onesided"))
     axis, to_real = int(given.item()) % rank, inverse and onesided
-    _state_cost(splice, max(largest_dims(splice, name)[axis] for name in (signal, node.output[0])))
+    _check_length(splice, max(largest_dims(splice, name)[axis] for name in (signal, node.output[0])))
     samples = Formula.size(splice, signal, axis)
     length = _length(splice, operand(node, 1)) or ((samples - 1) * 2 if to_real else samples)
     if operand(node, 1):
@@ -48,11 +49,10 @@ def multiply_instead_of_dft(splice: Splice, node: NodeProto) -> bool:
         results.append(splice.op("Unsqueeze", sum(rest, first).operand, axes=[-1]))
     back = [*map(order.index, range(rank - 1)), rank - 1]
     turned.holding(splice.op("Transpose", splice.op("Concat", *results, axis=-1), perm=back)).write(node.output[0])
-    return True
 
 
-@rewrite("Convolve with the Fourier basis in the place of {nodes}.", "STFT")
-def convolve_instead_of_stft(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with a Conv by the Fourier basis.", "STFT", fp32=True)
+def convolve_instead_of_stft(splice: Splice, node: NodeProto) -> None:
     signal, window, dims = node.input[0], operand(node, 2), splice.dims(node.input[0])
     length = _length(splice, operand(node, 3)) or (Formula.size(splice, window, 0) if window else None)
     step = splice.value(node.input[1])
@@ -63,8 +63,8 @@ def convolve_instead_of_stft(splice: Splice, node: NodeProto) -> bool:
         or isinstance(length.operand, str)
         or dims[2:] not in ((), (1,), (2,))
     ):
-        return False
-    _state_cost(splice, size := length.operand.item())
+        raise Declined("its step or frame length is not a constant, or the shape of its input is not known.")
+    _check_length(splice, size := length.operand.item())
     bins = size // 2 + 1 if attributes(node).get("onesided", 1) else size
     cos, sin = (
         np.asarray(part.operand).T for part in _basis(length, length.holding(ints(bins)), length, inverse=False)
@@ -83,7 +83,6 @@ def convolve_instead_of_stft(splice: Splice, node: NodeProto) -> bool:
     frames = splice.op("Conv", wide, kernel.operand, strides=[int(step.item())], kernel_shape=[size])
     shape = joined(splice, sizes_of(splice, signal, [0]), ints(-1, bins, 2))
     wave.holding(splice.op("Reshape", splice.op("Transpose", frames, perm=[0, 2, 1]), shape)).write(node.output[0])
-    return True
 
 
 def _length(splice: Splice, name: str) -> Formula | None:
@@ -101,8 +100,6 @@ def _basis(rows: Formula, columns: Formula, length: Formula, *, inverse: bool) -
     return (cos / length.to(dtype), sin / length.to(dtype)) if inverse else (cos, sin)
 
 
-def _state_cost(splice: Splice, length: int) -> None:
+def _check_length(splice: Splice, length: int) -> None:
     if length > _LONGEST:
         raise Declined(f"a Fourier transform has {length:,} points, and the limit is {_LONGEST:,}.")
-    factor = max(1, round(length / math.log2(max(length, 2))))
-    splice.remarks.append(f"A Fourier transform of {length:,} points takes about {factor} times the work of an FFT.")

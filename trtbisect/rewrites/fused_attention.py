@@ -6,26 +6,28 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from trtbisect.graph.protos import attributes
-from trtbisect.rewrites.tools.splice import Declined, Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 
 
-@rewrite("Spell out with MatMul and Softmax {nodes}.", f"{MICROSOFT}.Attention", f"{MICROSOFT}.MultiHeadAttention")
-def spell_out_attention(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with MatMul and Softmax.", f"{MICROSOFT}.Attention", f"{MICROSOFT}.MultiHeadAttention")
+def spell_out_attention(splice: Splice, node: NodeProto) -> None:
     names = inputs_of(node, 6)
     if node.op_type == "Attention":
-        return attend(splice, node, _projected(splice, node), names[3], names[5], cache=names[4])
-    return attend(splice, node, _given(splice, node), names[4], names[5], cache="".join(node.input[6:]))
+        attend(splice, node, _projected(splice, node), names[3], names[5], cache=names[4])
+    else:
+        attend(splice, node, _given(splice, node), names[4], names[5], cache="".join(node.input[6:]))
 
 
-def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, bias: str, cache: str) -> bool:
+def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, bias: str, cache: str) -> None:
     """Writes the node's output from the heads of its query, key and value."""
     settings = attributes(node)
     returns_cache = any(name and (splice.readers(name) or splice.is_result(name)) for name in node.output[1:])
     if cache or returns_cache or settings.get("do_rotary"):
         raise Declined("the attention has a cache or rotary embeddings; export it without onnxruntime's fusions.")
     if not heads:
-        return False
+        raise Declined("its query, key and value are packed, or their shapes are not known.")
     op, (query, key, value) = splice.op, heads
     elem_type = type_of(splice, node.output[0])
     dtype = helper.tensor_dtype_to_np_dtype(elem_type)
@@ -41,7 +43,7 @@ def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, 
     lowest = np.nextafter(np.array(-np.inf, dtype), np.array(0, dtype))
     if mask:
         if not (seen := _unmasked(splice, mask, scores)):
-            return False
+            raise Declined(f"the attention mask {mask} is of an unknown kind.")
         penalty = np.array(max(settings.get("mask_filter_value", -10000), float(lowest)), dtype)
         scores = op("Add", scores, op("Where", seen, np.array(0, dtype), penalty))
     scores = op("Add", scores, bias) if bias else scores
@@ -50,8 +52,6 @@ def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, 
         scores = op("Where", op("Greater", _positions(splice, scores, 3), rows), lowest, scores)
     mixed = op("Transpose", op("MatMul", op("Softmax", scores, axis=3), value), perm=[0, 2, 1, 3])
     op("Reshape", mixed, np.array([0, 0, -1]), into=node.output[0])
-    splice.remarks.append("Unless TensorRT fuses it again, attention holds batch x heads x length x length scores.")
-    return True
 
 
 def _projected(splice: Splice, node: NodeProto) -> list[str] | None:

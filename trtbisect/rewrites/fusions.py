@@ -7,7 +7,8 @@ from onnx import NodeProto, helper
 
 from trtbisect.graph.protos import attributes
 from trtbisect.graph.weights import Array
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 
 _GELUS = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
@@ -22,11 +23,17 @@ _ACTIVATIONS = {
 """With the names of their parameters."""
 
 
-@rewrite("Spell out what onnxruntime fused in {nodes}.", *(f"{MICROSOFT}.{name}" for name in (*_GELUS, *_PRODUCTS)))
-def spell_out_fusions(splice: Splice, node: NodeProto) -> bool:
+@rewrite(
+    "Replaced {nodes} with the operators that onnxruntime had fused.",
+    *(f"{MICROSOFT}.{name}" for name in (*_GELUS, *_PRODUCTS)),
+)
+def spell_out_fusions(splice: Splice, node: NodeProto) -> None:
     if node.op_type in _GELUS:
-        return _gelu(splice, node)
-    return _matmul(splice, node) if node.op_type.endswith("MatMul") else _with_activation(splice, node)
+        _gelu(splice, node)
+    elif node.op_type.endswith("MatMul"):
+        _matmul(splice, node)
+    else:
+        _with_activation(splice, node)
 
 
 def _number(splice: Splice, node: NodeProto, number: float) -> Array:
@@ -35,7 +42,7 @@ def _number(splice: Splice, node: NodeProto, number: float) -> Array:
     return np.array(number, helper.tensor_dtype_to_np_dtype(elem_type))
 
 
-def _gelu(splice: Splice, node: NodeProto) -> bool:
+def _gelu(splice: Splice, node: NodeProto) -> None:
     op, (source, bias) = splice.op, inputs_of(node, 2)
     one, half = _number(splice, node, 1), _number(splice, node, 0.5)
     values = op("Add", source, bias) if bias else source
@@ -48,16 +55,15 @@ def _gelu(splice: Splice, node: NodeProto) -> bool:
     else:
         gate = op("Mul", op("Add", op("Erf", op("Div", values, _number(splice, node, math.sqrt(2)))), one), half)
     op("Mul", values, gate, into=node.output[0])
-    return True
 
 
-def _matmul(splice: Splice, node: NodeProto) -> bool:
+def _matmul(splice: Splice, node: NodeProto) -> None:
     settings, factors = attributes(node), []
     for name, letter in zip(node.input, "AB", strict=True):
         swaps, rotates = settings.get(f"trans{letter}"), settings.get(f"transBatch{letter}")
         if swaps or rotates:
             if (rank := rank_of(splice, name)) is None:
-                return False
+                raise Declined("the rank of an input is not known.")
             order = [*range(1, rank - 1), 0, rank - 1] if rotates else list(range(rank))
             order[-2:] = order[-2:][:: -1 if swaps else 1]
             name = splice.op("Transpose", name, perm=order)
@@ -66,15 +72,14 @@ def _matmul(splice: Splice, node: NodeProto) -> bool:
     product = splice.op("MatMul", *factors, into=node.output[0] if alpha == 1 else None)
     if alpha != 1:
         splice.op("Mul", product, _number(splice, node, alpha), into=node.output[0])
-    return True
 
 
-def _with_activation(splice: Splice, node: NodeProto) -> bool:
+def _with_activation(splice: Splice, node: NodeProto) -> None:
     settings, operator = attributes(node), node.op_type.removeprefix("Fused")
     fused = {key: settings.pop(key) for key in list(settings) if key.startswith("activation")}
     activation = fused.get("activation", b"").decode() or "Identity"
     if activation not in (*_ACTIVATIONS, "Identity"):
-        return False
+        raise Declined(f"its activation {activation} is not one that trtbisect knows.")
     names = _ACTIVATIONS.get(activation, ())
     parameters = {name: fused.get(f"activation_{name}") for name in names}
     parameters.update(zip(names, fused.get("activation_params", ()), strict=False))
@@ -85,4 +90,3 @@ def _with_activation(splice: Splice, node: NodeProto) -> bool:
         splice.op("Clip", values, *bounds, into=node.output[0])
     else:
         splice.op(activation, values, into=node.output[0], **parameters)
-    return True

@@ -5,21 +5,25 @@ from onnx import NodeProto, TensorProto
 
 from trtbisect.graph.protos import attributes, bodies, is_op, names_read, node_key
 from trtbisect.rewrites.tools.all_positions import AllPositions, Content, Twin
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, operand, padded, scope_of, sizes_of, sliced
-from trtbisect.rewrites.tools.splice import Operand, Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Operand, Splice
 from trtbisect.rewrites.tools.working_axes import working_axes
 
 _NEUTRAL = {"ReduceSum": 0, "ReduceMean": 0, "ReduceProd": 1, "ReduceMax": -np.inf, "ReduceMin": np.inf}
 
 
-@rewrite("Compute on all positions and select with Where, in the place of {nodes}.", "NonZero", "Compress")
-def select_instead_of_masking(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with Where: the model now computes all positions, and then selects.", "NonZero", "Compress")
+def select_instead_of_masking(splice: Splice, node: NodeProto) -> None:
     dense, scope = AllPositions(splice, node.input[-1]), scope_of(splice, node)
     splice.removed.clear()  # It goes once nothing reads it.
-    if not all(_visit(dense, other) for other in scope.node) or any(map(splice.is_result, dense.twins)):
-        return False
-    splice.remarks.append("What ran on the elements that a mask selects now runs on all of them.")
-    return node.output[0] in dense.twins and bool(splice.removed)
+    for other in scope.node:
+        if not _visit(dense, other):
+            raise Declined(f"{other.op_type} {other.name or node_key(other)} needs only the selected rows.")
+    if any(map(splice.is_result, dense.twins)):
+        raise Declined("the selected rows are an output, so its size depends on the data.")
+    if node.output[0] not in dense.twins or not splice.removed:
+        raise Declined("the selected rows are not written back or reduced.")
 
 
 def _visit(dense: AllPositions, node: NodeProto) -> bool:
@@ -188,8 +192,9 @@ def _reduce(dense: AllPositions, node: NodeProto) -> bool:
     # A sum or a count could overflow half precision where the mean does not.
     wide = TensorProto.FLOAT if dtype.itemsize < 4 else splice.elem_type(node.input[0])
     size = splice.op("ReduceProd", sizes_of(splice, twin.name, sorted(axes)), keepdims=0)
-    count = splice.op("Cast", _selected(dense, size), to=wide)
-    count = splice.op("Max", count, np.ones((), np.result_type(dtype, np.float32)))
-    mean = splice.op("Div", splice.op("ReduceSum", splice.op("Cast", values, to=wide), **settings), count)
+    with splice.in_fp32():
+        count = splice.op("Cast", _selected(dense, size), to=wide)
+        count = splice.op("Max", count, np.ones((), np.result_type(dtype, np.float32)))
+        mean = splice.op("Div", splice.op("ReduceSum", splice.op("Cast", values, to=wide), **settings), count)
     splice.op("Cast", mean, to=splice.elem_type(node.input[0]), into=node.output[0])
     return True

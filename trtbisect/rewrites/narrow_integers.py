@@ -13,11 +13,12 @@ from trtbisect.graph.protos import all_graphs, is_op, node_key
 from trtbisect.rewrites.tools.carriers import RANGES, Carriers
 from trtbisect.rewrites.tools.integer_steps import INTEGER_STEPS
 from trtbisect.rewrites.tools.quantized_steps import QUANTIZED_STEPS
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Splice, Unneeded
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT, type_of
 
 _QUANTIZED = (*QUANTIZED_STEPS, *(f"{MICROSOFT}.{operator}" for operator in QUANTIZED_STEPS))
-_MISREAD = "Q/DQ pairs of uint8 that TensorRT would accept are rewritten too, since it reads them as int8."
+_MISREAD = "The other uint8 Q/DQ pairs were replaced too, because TensorRT would read them as int8."
 
 
 @dataclass
@@ -34,30 +35,33 @@ class _Survey:
 _surveys: WeakKeyDictionary[Splice, _Survey] = WeakKeyDictionary()
 
 
-@rewrite("Carry the narrow integers in a wider type around {nodes}.", *INTEGER_STEPS)
-def widen_narrow_integers(splice: Splice, node: NodeProto) -> bool:
-    return _replace_region(splice, node, keeps_int8=True)
+@rewrite("Used a wider type for the small integers around {nodes}.", *INTEGER_STEPS, fp32=True)
+def widen_narrow_integers(splice: Splice, node: NodeProto) -> None:
+    _replace_region(splice, node, keeps_int8=True)
 
 
-@rewrite("Keep symmetric int8, and do the other quantized arithmetic in float, around {nodes}.", *_QUANTIZED)
-def lower_quantization(splice: Splice, node: NodeProto) -> bool:
-    return not _is_symmetric_int8(splice, node) and _replace_region(splice, node, keeps_int8=True)
+@rewrite("Replaced the quantized arithmetic around {nodes} with fp32. Symmetric int8 stays.", *_QUANTIZED, fp32=True)
+def lower_quantization(splice: Splice, node: NodeProto) -> None:
+    if _is_symmetric_int8(splice, node):
+        raise Unneeded("it is symmetric int8 already.")
+    _replace_region(splice, node, keeps_int8=True)
 
 
-@rewrite("Do all the quantized arithmetic in float around {nodes}.", *_QUANTIZED)
-def emulate_quantization(splice: Splice, node: NodeProto) -> bool:
-    splice.remarks.append("Their int8 Q/DQ is lost: weights and activations take 4 times the memory, in float32.")
-    return _replace_region(splice, node, keeps_int8=False)
+@rewrite("Replaced all the quantized arithmetic around {nodes} with fp32.", *_QUANTIZED, fp32=True)
+def emulate_quantization(splice: Splice, node: NodeProto) -> None:
+    splice.remarks.append("These layers no longer run in int8.")
+    _replace_region(splice, node, keeps_int8=False)
 
 
 @rewrite(
-    "Do the quantized arithmetic in float, where it may round to the next step, around {nodes}.",
+    "Replaced the quantized arithmetic around {nodes} with fp32. A value may round to the next step.",
     *_QUANTIZED,
     exact=False,
+    fp32=True,
 )
-def approximate_quantization(splice: Splice, node: NodeProto) -> bool:
+def approximate_quantization(splice: Splice, node: NodeProto) -> None:
     """For when `lower_quantization` fails the comparison: onnxruntime's integer kernels have roundings of their own."""
-    return lower_quantization.edit(splice, node)
+    lower_quantization.edit(splice, node)
 
 
 def _is_symmetric_int8(splice: Splice, node: NodeProto) -> bool:
@@ -68,9 +72,9 @@ def _is_symmetric_int8(splice: Splice, node: NodeProto) -> bool:
     return type_of(splice, quantized) == TensorProto.INT8 and all(zero is not None and not zero.any() for zero in zeros)
 
 
-def _replace_region(splice: Splice, node: NodeProto, keeps_int8: bool) -> bool:
+def _replace_region(splice: Splice, node: NodeProto, keeps_int8: bool) -> None:
     if not _has_step(splice, node):
-        return False
+        raise Unneeded("it has no small integers that can be carried.")
     survey = _survey(splice)
     scope = survey.places[node_key(node)][0]
     region = _region(splice, [node], survey, scope)
@@ -83,7 +87,6 @@ def _replace_region(splice: Splice, node: NodeProto, keeps_int8: bool) -> bool:
         (QUANTIZED_STEPS | INTEGER_STEPS)[region[key].op_type](carriers, region[key])
     splice.removed.update(region)
     survey.replaced.update(region)
-    return True
 
 
 def _survey(splice: Splice) -> _Survey:

@@ -3,24 +3,24 @@
 from onnx import NodeProto, numpy_helper
 
 from trtbisect.graph.protos import attributes
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import operand
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Splice, Unneeded
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 @rewrite(
-    "Remove what changes nothing among {nodes}.",
+    "Removed {nodes}, which changes nothing.",
     *("Cast", "Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Squeeze", "Tile", "Transpose"),
     *_NEUTRAL,
 )
-def remove_no_ops(splice: Splice, node: NodeProto) -> bool:
+def remove_no_ops(splice: Splice, node: NodeProto) -> None:
     slots = (0, 1) if node.op_type in ("Add", "Mul") else (0,)
     source = next((node.input[slot] for slot in slots if _returns(splice, node, slot)), None)
     if source is None or (splice.is_result(node.output[0]) and node.op_type not in _NEUTRAL):
-        return False
+        raise Unneeded("it changes its input, or writes an output.")
     splice.alias(node.output[0], source)
-    return True
 
 
 def _returns(splice: Splice, node: NodeProto, slot: int) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trtbisect.graph.protos import attributes
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 
 _LAYERS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -21,16 +22,19 @@ class _Normalized(NamedTuple):
 
 
 @rewrite(
-    "Spell out with ReduceMean {nodes}.",
+    "Replaced {nodes} with ReduceMean and arithmetic. The mean and variance stay in fp32.",
     *(*_LAYERS, "GroupNormalization", "InstanceNormalization"),
     *(f"{MICROSOFT}.{operator}" for operator in (*_WITH_SKIP, "EmbedLayerNormalization")),
 )
-def spell_out_normalizations(splice: Splice, node: NodeProto) -> bool:
+def spell_out_normalizations(splice: Splice, node: NodeProto) -> None:
     if node.op_type in _LAYERS:
-        return _layer(splice, node)
-    if node.op_type in _WITH_SKIP:
-        return _with_skip(splice, node)
-    return embed(splice, node, inputs_of(node, 9)) if node.domain == MICROSOFT else _channels(splice, node)
+        _layer(splice, node)
+    elif node.op_type in _WITH_SKIP:
+        _with_skip(splice, node)
+    elif node.domain == MICROSOFT:
+        embed(splice, node, inputs_of(node, 9))
+    else:
+        _channels(splice, node)
 
 
 def _normalize(
@@ -39,12 +43,13 @@ def _normalize(
     """From the first type to the second. The statistics are in float32 or double, since squares overflow in fp16."""
     op, is_double = splice.op, types[0] == TensorProto.DOUBLE
     wide = TensorProto.DOUBLE if is_double else TensorProto.FLOAT
-    values = source if types[0] == wide else op("Cast", source, to=wide)
-    mean = op("ReduceMean", values, axes=axes)
-    values = op("Sub", values, mean) if centers else values
-    variance = op("ReduceMean", op("Mul", values, values), axes=axes)
-    deviation = op("Sqrt", op("Add", variance, np.array(epsilon, np.float64 if is_double else np.float32)))
-    values = op("Div", values, deviation)
+    with splice.in_fp32():
+        values = source if types[0] == wide else op("Cast", source, to=wide)
+        mean = op("ReduceMean", values, axes=axes)
+        values = op("Sub", values, mean) if centers else values
+        variance = op("ReduceMean", op("Mul", values, values), axes=axes)
+        deviation = op("Sqrt", op("Add", variance, np.array(epsilon, np.float64 if is_double else np.float32)))
+        values = op("Div", values, deviation)
     return _Normalized(values if types[1] == wide else op("Cast", values, to=types[1]), mean, deviation)
 
 
@@ -54,34 +59,33 @@ def _scale(splice: Splice, values: str, scale: str, shift: str, result: str) -> 
         splice.op("Add", scaled, shift, into=result)
 
 
-def _layer(splice: Splice, node: NodeProto) -> bool:
+def _layer(splice: Splice, node: NodeProto) -> None:
     (source, scale, shift), settings = inputs_of(node, 3), attributes(node)
     if (axis := settings.get("axis", -1)) >= 0:
         if (rank := rank_of(splice, source)) is None:
-            return False
+            raise Declined("the rank of its input is not known.")
         axis -= rank
     types, centers = (type_of(splice, source), type_of(splice, scale)), node.op_type == "LayerNormalization"
     found = _normalize(splice, source, types, list(range(axis, 0)), settings.get("epsilon", 1e-5), centers)
     _scale(splice, found.values, scale, shift, node.output[0])
-    statistics = [found.mean] * centers + [splice.op("Reciprocal", found.deviation)]
-    for name, statistic in zip(node.output[1:], statistics, strict=False):
-        if name:
-            splice.op("Cast", statistic, into=name, to=settings.get("stash_type", TensorProto.FLOAT))
-    return True
+    with splice.in_fp32():
+        statistics = [found.mean] * centers + [splice.op("Reciprocal", found.deviation)]
+        for name, statistic in zip(node.output[1:], statistics, strict=False):
+            if name:
+                splice.op("Cast", statistic, into=name, to=settings.get("stash_type", TensorProto.FLOAT))
 
 
-def _with_skip(splice: Splice, node: NodeProto) -> bool:
+def _with_skip(splice: Splice, node: NodeProto) -> None:
     centers, (source, skip, scale, *rest) = node.op_type == "SkipLayerNormalization", inputs_of(node, 5)
     shift, bias = rest if centers else ("", rest[0])
     if any(name and (splice.readers(name) or splice.is_result(name)) for name in node.output[1:3]):
-        return False
+        raise Declined("its mean or variance is used by other nodes.")
     total = splice.op("Add", source, skip)
     total = splice.op("Add", total, bias) if bias else total
     _finish_fused(splice, node, total, scale, shift, centers, sums=node.output[3:])
-    return True
 
 
-def embed(splice: Splice, node: NodeProto, inputs: list[str]) -> bool:
+def embed(splice: Splice, node: NodeProto, inputs: list[str]) -> None:
     """Writes the node's outputs, as an EmbedLayerNormalization with these inputs would."""
     op, (tokens, segments, words, places, kinds, scale, shift, mask, positions) = splice.op, inputs
     if positions:
@@ -95,7 +99,6 @@ def embed(splice: Splice, node: NodeProto, inputs: list[str]) -> bool:
     for lengths in filter(None, node.output[1:2]):
         counted = op("Equal", mask, np.array(1, np.int32)) if mask else op("Sub", tokens, tokens)
         op("ReduceSum", op("Cast", counted, to=TensorProto.INT32), into=lengths, axes=[1], keepdims=0)
-    return True
 
 
 def _finish_fused(
@@ -108,7 +111,7 @@ def _finish_fused(
         splice.op("Identity", total, into=name)
 
 
-def _channels(splice: Splice, node: NodeProto) -> bool:
+def _channels(splice: Splice, node: NodeProto) -> None:
     op, settings, (source, *parameters) = splice.op, attributes(node), node.input
     elem_type = type_of(splice, parameters[0])
     by_channel = np.array([0, 0, -1])
@@ -120,4 +123,3 @@ def _channels(splice: Splice, node: NodeProto) -> bool:
         values = op("Reshape", op("Reshape", values, shape), by_channel)
     scale, shift = (op("Reshape", name, np.array([-1, 1])) for name in parameters)
     op("Reshape", op("Add", op("Mul", values, scale), shift), shape, into=node.output[0])
-    return True

@@ -9,21 +9,21 @@ from onnx import NodeProto
 
 from trtbisect.graph.proof import Size
 from trtbisect.graph.protos import attributes, bodies, is_op
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Splice, Unneeded
 
 
-@rewrite("Keep only the branch that matters of {nodes}.", "If")
-def keep_one_branch(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with one branch, which always gives the same result.", "If")
+def keep_one_branch(splice: Splice, node: NodeProto) -> None:
     taken = _truth(splice, node.input[0])
     if taken is None and not _only_reshapes(splice, node):
-        return False
+        raise Unneeded("it can take either branch within the shape range.")
     if taken is None:
         splice.alias(node.output[0], _source(splice, bodies(node)[0].output[0].name))
-        return True
+        return
     results = splice.inline(attributes(node)["then_branch" if taken else "else_branch"], [])
     for result, output in zip(results, node.output, strict=True):
         splice.op("Identity", result, into=output)
-    return True
 
 
 def _truth(splice: Splice, condition: str) -> bool | None:

@@ -6,7 +6,8 @@ from onnx import NodeProto, TensorProto, helper
 from trtbisect.graph.protos import attributes
 from trtbisect.graph.weights import Array
 from trtbisect.rewrites.tools.carriers import Carriers, real
-from trtbisect.rewrites.tools.splice import Declined, Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice, Unneeded
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT, inputs_of, type_of
 
 _MOST_WEIGHTS = 1 << 30
@@ -15,24 +16,30 @@ _INT8_ACTIVATIONS = 4
 """The accuracy level at which onnxruntime quantizes the other factor too."""
 
 
-@rewrite("Unpack the weights of {nodes}.", f"{MICROSOFT}.MatMulNBits")
-def unpack_weights(splice: Splice, node: NodeProto) -> bool:
-    return attributes(node).get("accuracy_level") != _INT8_ACTIVATIONS and _unpack(splice, node)
+@rewrite("Replaced {nodes} with DequantizeLinear and MatMul.", f"{MICROSOFT}.MatMulNBits")
+def unpack_weights(splice: Splice, node: NodeProto) -> None:
+    if attributes(node).get("accuracy_level") == _INT8_ACTIVATIONS:
+        raise Declined("it also quantizes its activations, so the results would change.")
+    _unpack(splice, node)
 
 
 @rewrite(
-    "Unpack the weights, and leave the activations unquantized, in {nodes}.", *unpack_weights.operators, exact=False
+    "Replaced {nodes} with DequantizeLinear and MatMul. The activations are no longer quantized.",
+    *unpack_weights.operators,
+    exact=False,
 )
-def unpack_weights_approximately(splice: Splice, node: NodeProto) -> bool:
-    return attributes(node).get("accuracy_level") == _INT8_ACTIVATIONS and _unpack(splice, node)
+def unpack_weights_approximately(splice: Splice, node: NodeProto) -> None:
+    if attributes(node).get("accuracy_level") != _INT8_ACTIVATIONS:
+        raise Unneeded("it does not quantize its activations.")
+    _unpack(splice, node)
 
 
-def _unpack(splice: Splice, node: NodeProto) -> bool:
+def _unpack(splice: Splice, node: NodeProto) -> None:
     (source, *names, order, bias), settings = inputs_of(node, 6), attributes(node)
     rows, columns, block, bits = settings["K"], settings["N"], settings["block_size"], settings.get("bits", 4)
     packed, scales, zeros = (splice.value(name) if name else np.array(2 ** (bits - 1)) for name in names)
     if packed is None or scales is None or zeros is None or order or 8 % bits or settings.get("weight_prepacked"):
-        return False
+        raise Declined("its weights are not constant, or are in a layout that trtbisect does not know.")
     if rows * columns > _MOST_WEIGHTS:
         raise Declined(f"{names[0]} has {rows * columns:,} weights, and the limit is {_MOST_WEIGHTS:,}.")
     blocks = -(-rows // block)
@@ -58,7 +65,6 @@ def _unpack(splice: Splice, node: NodeProto) -> bool:
     product = splice.op("MatMul", source, weights, into=None if bias else node.output[0])
     if bias:
         splice.op("Add", product, bias, into=node.output[0])
-    return True
 
 
 def _fields(packed: Array, bits: int) -> Array:

@@ -7,18 +7,19 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 
-@rewrite("Gather and reduce the windows in the place of {nodes}.", "AveragePool", "LpPool", "MaxPool")
-def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with Gather and a reduction.", "AveragePool", "LpPool", "MaxPool", fp32=True)
+def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> None:
     settings, op, source = attributes(node), splice.op, Formula.of(splice, node.input[0])
     wants_indices, rank, power = any(node.output[1:]), len(settings["kernel_shape"]), settings.get("p", 2)
     if source.dtype.kind != "f" or (wants_indices and settings.get("storage_order")):
-        return False
-    if settings.get("ceil_mode") and settings.get("count_include_pad"):  # ONNX and onnxruntime differ on the divisor.
-        return False
+        raise Declined("it pools integers, or gives indices in column-major order.")
+    if settings.get("ceil_mode") and settings.get("count_include_pad"):
+        raise Declined("it has both ceil_mode and count_include_pad, on which runtimes do not agree.")
     image = source.to(np.result_type(source.dtype, np.float32))
     if node.op_type == "LpPool":
         image = image.holding(op("Pow", image.apply("Abs").operand, np.array(power, image.dtype)))
@@ -48,8 +49,6 @@ def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> bool:
     image.write(node.output[0])
     if wants_indices:
         op("Identity", indices, into=node.output[1])
-    splice.remarks.append(f"A pooling layer takes up to {max(settings['kernel_shape'])} times its input's memory.")
-    return True
 
 
 def _taps(settings: dict[str, Any], axis: int, size: Formula) -> tuple[Formula, Formula]:

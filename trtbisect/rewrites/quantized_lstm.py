@@ -4,21 +4,20 @@ from onnx import NodeProto, helper
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.carriers import real
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT
 
 
-@rewrite("Use a float LSTM in the place of {nodes}.", f"{MICROSOFT}.DynamicQuantizeLSTM", exact=False)
-def dequantize_lstm(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with an LSTM that is not quantized.", f"{MICROSOFT}.DynamicQuantizeLSTM", exact=False)
+def dequantize_lstm(splice: Splice, node: NodeProto) -> None:
     inputs = list(node.input[:8])
     for slot, parameters in ((1, node.input[8:10]), (2, node.input[10:12])):
         weights, scale, zero = map(splice.value, (inputs[slot], *parameters))
         if weights is None or scale is None or zero is None:
-            return False
+            raise Declined("its weights are not constant.")
         scale, zero = (real(values).reshape(len(weights), 1, -1) for values in (scale, zero))
         inputs[slot] = splice.constant(((real(weights) - zero) * scale).transpose(0, 2, 1))
     while not inputs[-1]:
         inputs.pop()
     splice.nodes.append(helper.make_node("LSTM", inputs, node.output, node.name, **attributes(node)))
-    splice.remarks.append("The LSTM's weights are in float32, which takes 4 times the memory.")
-    return True

@@ -7,8 +7,9 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, largest_dims, sizes_of
-from trtbisect.rewrites.tools.splice import Declined, Operand, Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Operand, Splice, Unneeded
 
 _OPERATORS = {
     b"add": ("Add", "ReduceSum"),
@@ -16,17 +17,18 @@ _OPERATORS = {
     b"max": ("Max", "ReduceMax"),
     b"min": ("Min", "ReduceMin"),
 }
-_MOST_ELEMENTS = 2**29
 _MATMUL_FROM = 2**22
 """Elements from which sums of whole rows are worth a MatMul, which may round to TF32."""
 
 
-@rewrite("Compare indices and reduce, in the place of {nodes}.", "ScatterElements", "ScatterND")
-def reduce_instead_of_scattering(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with Equal, Where and a reduction.", "ScatterElements", "ScatterND", fp32=True)
+def reduce_instead_of_scattering(splice: Splice, node: NodeProto) -> None:
     (data, indices, updates), settings = node.input, attributes(node)
     dims, index_dims = splice.dims(data), splice.dims(indices)
-    if settings.get("reduction") not in _OPERATORS or not dims or not index_dims or splice.dtype(data).kind in "bO":
-        return False
+    if settings.get("reduction") not in _OPERATORS:
+        raise Unneeded("it has no reduction.")
+    if not dims or not index_dims or splice.dtype(data).kind in "bO":
+        raise Declined("it reduces booleans, or the rank of an input is not known.")
     scatter = _Scatter(splice, node)
     if node.op_type == "ScatterElements":
         axis = settings.get("axis", 0) % len(dims)
@@ -41,9 +43,9 @@ def reduce_instead_of_scattering(splice: Splice, node: NodeProto) -> bool:
             data, places, updates, slots, largest_dims(splice, data)[axis], largest_dims(splice, indices)[axis]
         )
         splice.op("Identity", result, into=node.output[0])
-        return True
+        return
     if not isinstance(depth := index_dims[-1], int) or not depth:
-        return False
+        raise Declined("the last dimension of its indices is not fixed.")
     slots, places = Formula.of(splice, ints(1)), Formula.of(splice, ints(0))
     for axis in range(depth):
         size = Formula.size(splice, data, axis)
@@ -59,7 +61,6 @@ def reduce_instead_of_scattering(splice: Splice, node: NodeProto) -> bool:
     largest = math.prod(largest_dims(splice, data)[:depth]), math.prod(largest_dims(splice, indices)[:-1])
     result = scatter.result(table, places, rows, slots, *largest)
     splice.op("Reshape", result, sizes_of(splice, data, range(len(dims))), into=node.output[0])
-    return True
 
 
 class _Scatter:
@@ -89,15 +90,10 @@ class _Scatter:
         hits = op("Equal", targets, op("Unsqueeze", places.operand, axes=[axis]))
         elements = min(most_slots, most_places) * self._updates
         if elements >= _MATMUL_FROM and self.by_rows and self._combine == "Add" and self._dtype.kind == "f":
-            elements, totals = min(most_slots, most_places) * most_places, self._multiplied(hits, updates)
+            totals = self._multiplied(hits, updates)
         else:
             matching = op("Where", hits, op("Unsqueeze", updates, axes=[axis]), self._neutral())
             totals = op(self._reduce, matching, axes=[axis + 1], keepdims=0)
-        if elements > _MOST_ELEMENTS:
-            raise Declined(
-                f"a scatter's reduction would take {elements:,} elements, and the limit is {_MOST_ELEMENTS:,}."
-            )
-        self._splice.remarks.append(f"A scatter's reduction takes a tensor of up to {elements:,} elements.")
         if self.spans and not is_sparse:
             return op(self._combine, data, totals)
         indices = op("Expand", places.operand, op("Shape", updates))

@@ -7,15 +7,16 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, sizes_of
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 
-@rewrite("Gather and average the samples in the place of {nodes}.", "RoiAlign")
-def gather_instead_of_roi_align(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with Gather and a weighted sum.", "RoiAlign", fp32=True)
+def gather_instead_of_roi_align(splice: Splice, node: NodeProto) -> None:
     settings, op, image = attributes(node), splice.op, Formula.of(splice, node.input[0])
     if settings.get("mode", b"avg") != b"avg" or (ratio := settings.get("sampling_ratio", 0)) <= 0:
-        return False
+        raise Declined("only mode avg with a sampling_ratio above 0 is rewritten.")
     usual = b"half_pixel" if splice.graph.opset >= 16 else b""
     is_centred = settings.get("coordinate_transformation_mode", usual) == b"half_pixel"
     boxes = Formula.of(splice, node.input[1]).to(np.float32) * settings.get("spatial_scale", 1) - 0.5 * is_centred
@@ -43,8 +44,6 @@ def gather_instead_of_roi_align(splice: Splice, node: NodeProto) -> bool:
             * image.holding(weight)
         )
     op("Transpose", sum(terms[1:], terms[0]).summed(4).summed(2).operand, perm=[0, 3, 1, 2], into=node.output[0])
-    splice.remarks.append(f"A RoiAlign takes {4 * ratio**2} times its output's memory.")
-    return True
 
 
 def _neighbours(place: Formula, size: Formula) -> list[tuple[Formula, Formula]]:

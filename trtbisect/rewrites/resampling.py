@@ -7,23 +7,24 @@ from onnx import NodeProto
 
 from trtbisect.graph.protos import attributes
 from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, operand
-from trtbisect.rewrites.tools.splice import Operand, Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Operand, Splice
 
 _CROP = b"tf_crop_and_resize"
 
 
-@rewrite("Gather and weigh the inputs in the place of {nodes}.", "Resize")
-def gather_instead_of_resizing(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with Gather and Mul.", "Resize", fp32=True)
+def gather_instead_of_resizing(splice: Splice, node: NodeProto) -> None:
     settings, source, dims = attributes(node), node.input[0], splice.dims(node.input[0])
     is_nearest, crops = (
         settings.get("mode", b"nearest") == b"nearest",
         settings.get("coordinate_transformation_mode") == _CROP,
     )
     if not dims or not node.input[2:] or (splice.dtype(source).kind != "f" and not is_nearest):
-        return False
-    if crops and not operand(node, 3):  # ONNX and onnxruntime differ on the size.
-        return False
+        raise Declined("it interpolates integers, is of opset 10, or the rank of its input is not known.")
+    if crops and not operand(node, 3):
+        raise Declined("it crops by scales, and runtimes do not agree on the size of that result.")
     axes = [axis % len(dims) for axis in settings.get("axes", range(len(dims)))]
     image = Formula.of(splice, source)
     image = image if is_nearest or image.dtype.itemsize > 2 else image.to(np.float32)
@@ -45,9 +46,6 @@ def gather_instead_of_resizing(splice: Splice, node: NodeProto) -> bool:
             outside = (centres < 0) | (centres > before.to(np.float32) - 1)
             image = image.holding(np.array(settings.get("extrapolation_value", 0), image.dtype)).where(outside, image)
     image.write(node.output[0])
-    if not is_nearest:
-        splice.remarks.append("A resize gathers each output's neighbours, which takes 2 to 6 times the image's memory.")
-    return True
 
 
 def _targets(splice: Splice, node: NodeProto, axes: list[int]) -> list[tuple[Formula, Formula]]:
@@ -136,8 +134,10 @@ def _interpolated(
     if settings.get("exclude_outside"):
         weights = weights.where((taps > -1) & (taps < before), 0)
     weights = (weights / weights.summed(1, keep=True)).to(image.dtype)
-    near = image.holding(splice.op("Gather", image.operand, _reshaped(_clamped(taps, before), 0, -1), axis=axis))
-    return (near.where(weights.apply("Abs") > 0, 0) * weights).summed(axis + 1)
+    counts = weights.apply("Abs") > 0
+    with splice.in_fp32(False):
+        near = image.holding(splice.op("Gather", image.operand, _reshaped(_clamped(taps, before), 0, -1), axis=axis))
+        return (near.where(counts, 0) * weights).summed(axis + 1)
 
 
 def _cubic(distance: Formula, a: float) -> Formula:

@@ -1,28 +1,49 @@
-"""CumProd in steps: after k of them, each element is the product of the 2^k that end with it."""
+"""CumProd as a Scan. Products in any other order can overflow where the running one does not."""
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, helper
 
 from trtbisect.graph.protos import attributes
-from trtbisect.rewrites.tools.formula import Formula
-from trtbisect.rewrites.tools.shaping import along
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.shaping import sizes_of
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 
-@rewrite("Multiply shifted copies in the place of {nodes}.", "CumProd")
-def multiply_in_steps(splice: Splice, node: NodeProto) -> bool:
-    settings, dims, given = attributes(node), splice.dims(node.input[0]), splice.value(node.input[1])
-    if not dims or given is None or not isinstance(size := dims[axis := given.item() % len(dims)], int):
-        return False
-
-    def shifted(values: Formula, by: int) -> Formula:
-        sources = np.arange(size, dtype=np.int64) + (by if settings.get("reverse") else -by)
-        exists = Formula.of(splice, along(splice, (sources >= 0) & (sources < size), axis, len(dims)))
-        return values.holding(splice.op("Gather", values.operand, sources % size, axis=axis)).where(exists, 1)
-
-    product = Formula.of(splice, node.input[0])
-    product = shifted(product, 1) if settings.get("exclusive") else product
-    for step in range((size - 1).bit_length()):
-        product *= shifted(product, 2**step)
-    product.write(node.output[0])
-    return True
+@rewrite("Replaced {nodes} with a Scan, which multiplies one element after another.", "CumProd", fp32=True)
+def multiply_in_steps(splice: Splice, node: NodeProto) -> None:
+    settings, source, dims, given = (
+        attributes(node),
+        node.input[0],
+        splice.dims(node.input[0]),
+        splice.value(node.input[1]),
+    )
+    if not dims or given is None:
+        raise Declined("its axis is not a constant, or the rank of its input is not known.")
+    axis, direction = given.item() % len(dims), settings.get("reverse", 0)
+    others = [other for other in range(len(dims)) if other != axis]
+    before, factor, after, result, last = (
+        splice.name(f"{node.output[0]}/{part}") for part in ("before", "factor", "after", "result", "last")
+    )
+    steps = [
+        helper.make_node("Mul", [before, factor], [after], splice.name(f"{after}/Mul")),
+        helper.make_node(
+            "Identity", [before if settings.get("exclusive") else after], [result], splice.name(f"{result}/Identity")
+        ),
+    ]
+    ports = [
+        helper.make_tensor_value_info(name, splice.elem_type(source), [None] * len(others))
+        for name in (before, factor, after, result)
+    ]
+    ones = splice.op("Expand", np.ones((), splice.dtype(source)), sizes_of(splice, source, others))
+    splice.op(
+        "Scan",
+        ones,
+        source,
+        body=helper.make_graph(steps, "running product", ports[:2], ports[2:]),
+        num_scan_inputs=1,
+        scan_input_axes=[axis],
+        scan_output_axes=[axis],
+        scan_input_directions=[direction],
+        scan_output_directions=[direction],
+    )
+    splice.nodes[-1].output[:] = [last, node.output[0]]

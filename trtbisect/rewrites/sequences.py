@@ -4,48 +4,53 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trtbisect.graph.protos import attributes, is_op, names_read, node_key
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, operand, scope_of, sliced
-from trtbisect.rewrites.tools.splice import Splice, rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 _WRITERS = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence")
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
 _LONGEST = 1024
 
 
-@rewrite("Use plain tensors in the place of the sequence in {nodes}.", *_WRITERS, *_READERS)
-def unpack_sequences(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced the sequence of {nodes} with plain tensors.", *_WRITERS, *_READERS)
+def unpack_sequences(splice: Splice, node: NodeProto) -> None:
     known: dict[str, list[str] | None] = {}
     if node.op_type in _READERS:
-        return _read(splice, node, known)
+        _read(splice, node, known)
+        return
     sequences = {node.output[0]}
     for other in scope_of(splice, node).node:
         if sequences.isdisjoint(names_read(other)):
             continue
         if is_op(other, "Identity", *_WRITERS):
             sequences.add(other.output[0])
-        elif is_op(other, *_READERS) and _read(splice, other, known):
+        elif is_op(other, *_READERS):
+            _read(splice, other, known)
             splice.removed.add(node_key(other))
         else:
-            return False
+            raise Declined(f"{other.op_type} {other.name or node_key(other)} needs the sequence itself.")
     splice.removed.remove(node_key(node))  # It goes once nothing reads it.
-    return bool(splice.removed) and not any(map(splice.is_result, sequences))
+    if not splice.removed or any(map(splice.is_result, sequences)):
+        raise Declined("the sequence is an output, and TensorRT has none. Export its items as separate outputs.")
 
 
-def _read(splice: Splice, node: NodeProto, known: dict[str, list[str] | None]) -> bool:
+def _read(splice: Splice, node: NodeProto, known: dict[str, list[str] | None]) -> None:
     items, result, settings = _items(splice, node.input[0], known), node.output[0], attributes(node)
     if items is None:
-        return False
+        raise Declined("the length of the sequence is not fixed.")
     if node.op_type == "SequenceLength":
         splice.op("Identity", np.array(len(items), np.int64), into=result)
     elif node.op_type == "SequenceAt":
         if (position := splice.value(node.input[1])) is None or not -len(items) <= position.item() < len(items):
-            return False
+            raise Declined("a position in the sequence is not a constant, or lies outside it.")
         splice.op("Identity", items[position.item()], into=result)
+    elif not items:
+        raise Declined("the sequence is empty.")
     else:
         axis = settings["axis"]
         parts = [splice.op("Unsqueeze", item, axes=[axis]) for item in items] if settings.get("new_axis") else items
         splice.op("Concat", *parts, axis=axis, into=result)
-    return bool(items) or node.op_type == "SequenceLength"
 
 
 def _items(splice: Splice, name: str, known: dict[str, list[str] | None]) -> list[str] | None:

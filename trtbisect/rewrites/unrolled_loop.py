@@ -4,21 +4,22 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from trtbisect.graph.protos import bodies, has_nested_bodies, is_op
-from trtbisect.rewrites.tools.splice import Declined, Splice, rewrite
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.splice import Declined, Splice
 
 _MOST_NODES = 4096
 
 
-@rewrite("Unroll {nodes}.", "Loop")
-def unroll_loops(splice: Splice, node: NodeProto) -> bool:
+@rewrite("Replaced {nodes} with one copy of the body for each turn.", "Loop")
+def unroll_loops(splice: Splice, node: NodeProto) -> None:
     if has_nested_bodies(node):
-        return False
+        raise Declined("its body holds more control flow.")
     (body,), trips = bodies(node), splice.value(node.input[0])
     if trips is None or not _runs_to_the_end(splice, node, body):
-        return False
+        raise Declined("its number of turns is not fixed.")
     count = int(trips.item())
     if count <= 0:
-        return False
+        raise Declined("it never runs.")
     if (nodes := count * len(body.node)) > _MOST_NODES:
         raise Declined(f"an unrolled Loop would have {nodes:,} nodes, and the limit is {_MOST_NODES:,}.")
     states, going, scanned = list(node.input[2:]), splice.constant(np.array(True)), []
@@ -30,7 +31,6 @@ def unroll_loops(splice: Splice, node: NodeProto) -> bool:
     for result, output in zip([*states, *stacked], node.output, strict=True):
         if output:
             splice.op("Identity", result, into=output)
-    return True
 
 
 def _runs_to_the_end(splice: Splice, loop: NodeProto, body: GraphProto) -> bool:

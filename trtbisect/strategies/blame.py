@@ -10,19 +10,6 @@ from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
 
-_MOST_SUSPECTS = 4
-
-
-def keep_suspected(reduction: Reduction) -> None:
-    """Each node whose result is likely to overflow: alone, and then with the nodes that read it."""
-    graph = reduction.graph
-    engine_check = reduction.trials.engine_check
-    if not engine_check or (reduction.failure and reduction.failure.kind != "mismatch"):
-        return
-    names = [name for name in engine_check.first_overflows() if name in graph.producer][:_MOST_SUSPECTS]
-    groups = ([graph.producer[name], *readers] for name in names for readers in ((), graph.consumers.get(name, ())))
-    reduction.first(cut(graph, Locality(graph).supported(group), idle=False) for group in groups)
-
 
 def keep_named(reduction: Reduction) -> None:
     """The nodes that the error names, alone and then with four times as many around them."""

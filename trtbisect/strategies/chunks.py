@@ -1,10 +1,11 @@
-"""The order in which to delete things: in chunks of halving size."""
+"""Deletes parts of the best case, in chunks of halving size."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
 from trtbisect.bisect.reduction import Proposal, Reduction
+from trtbisect.halving import halving_chunks
 
 
 def delete_in_chunks(
@@ -15,16 +16,10 @@ def delete_in_chunks(
     must_run: bool = False,
 ) -> None:
     """`present` lists the keys of what the best case still has; `without` proposes the best case minus some."""
-    size = len(present())
-    while size:
-        keys = present()
-        size = max(1, (min(size, len(keys)) + 1) // 2)
-        chunks = [keys[at : at + size] for at in range(0, len(keys), size)]
+    for chunks in halving_chunks(present):
         # A candidate that lost the culprit builds to the end, which takes far longer than failing.
         chunks.sort(key=lambda chunk: max(reduction.suspicion.get(key, 0) for key in chunk))
         delete_each(reduction, chunks, present, without, must_run)
-        if size == 1:
-            return
 
 
 def delete_each(

@@ -27,6 +27,7 @@ from trtbisect.sweep.cells import BuilderSpec, CellResult, Task
 from trtbisect.sweep.changes import NEEDS_CONFIRMING, compare, settle
 from trtbisect.trials.canaries import canary_settings, require_passes, require_sound_machine, run_canaries
 from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.lowering import lowered
 from trtbisect.trials.prepare import prepare
 from trtbisect.trials.runner import Conditions, TrialRunner
 from trtbisect.trials.verdict import ANY_FAILURE
@@ -131,7 +132,7 @@ class CellBuilder:
                     case, _ = prepare(
                         load_graph(cell.path, store, cell.settings.shapes)[0], cell.settings, self._builder
                     )
-                trial = self._runner.run(case, how)
+                trial = self._runner.run(lowered(case, self._builder.toolchain()), how)
             except InputError as error:
                 return self._invalid(task, str(error).replace(str(cell.path), cell.key.model))
         if trial.failure and task.files.problem:

@@ -96,6 +96,14 @@ class Candidate:
         )
 
 
+@dataclass(frozen=True)
+class Built(Candidate):
+    """The very model and flags that a builder gets, and that the user gets. Only `lowering` makes one."""
+
+    precision: int | None = None
+    """The half precision that was asked for, whether it is now in the flags or in the model."""
+
+
 def _carry(
     formats: tuple[str, ...], old: Mapping[str, ValueInfoProto], new: Mapping[str, ValueInfoProto]
 ) -> tuple[str, ...]:

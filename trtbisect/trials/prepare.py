@@ -6,6 +6,7 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 from trtbisect.builders.base import Builder
+from trtbisect.graph.cut import exposing
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import called_functions, copied
 from trtbisect.graph.resize import dynamic_axes
@@ -49,9 +50,7 @@ def prepare(
 
 def _seen_in_onnxruntime(graph: Graph, names: list[str], runtime: Runtime) -> dict[str, ValueInfoProto]:
     """A second run, with each dynamic dimension grown by its own amount, tells which sizes follow which."""
-    model = copied(graph.model)
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-    exposed, inputs = graph.derive(model), sample_inputs(graph)
+    exposed, inputs = exposing(graph, names), sample_inputs(graph)
     grown, symbols = dict(inputs), dict[tuple[int, int], str | None]()
     for growth, group in enumerate(dynamic_axes(graph), 1):
         for name, axis in group:

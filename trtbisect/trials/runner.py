@@ -1,4 +1,4 @@
-"""One trial: lower a candidate, write it, build it and read the log."""
+"""One trial: write a lowered candidate, build it and read the log."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from typing import Protocol
 from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request, Shortcut
 from trtbisect.errors import RefusedFlag
 from trtbisect.graph.index import Graph
-from trtbisect.trials.candidate import Candidate
-from trtbisect.trials.lowering import lowered
+from trtbisect.trials.candidate import Built
 from trtbisect.trials.overlap import Overlap
 from trtbisect.trials.verdict import Trial
 
@@ -27,10 +26,6 @@ class EngineCheck(Protocol):
     def attempt(self, graph: Graph, request: Request, cancel: threading.Event | None) -> Outcome: ...
 
     def save_values(self, graph: Graph, folder: Path) -> None: ...
-
-    def overflows(self) -> list[str]: ...
-
-    def first_overflows(self) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -56,8 +51,7 @@ class TrialRunner:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._overlap, self._serial = builder, Overlap(), itertools.count()
 
-    def run(self, candidate: Candidate, how: Conditions, cancel: threading.Event | None = None) -> Trial:
-        candidate = lowered(candidate, self._builder.toolchain())
+    def run(self, candidate: Built, how: Conditions, cancel: threading.Event | None = None) -> Trial:
         graph = candidate.graph
         written = graph.store.folder / f"candidate{next(self._serial)}.onnx"
         model = how.path or graph.file or written

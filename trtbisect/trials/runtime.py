@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -14,11 +15,18 @@ from trtbisect.builders.process import Child
 from trtbisect.graph.index import Graph
 from trtbisect.graph.samples import sample_inputs
 from trtbisect.graph.unsigned_weights import with_unsigned_weights
-from trtbisect.graph.weights import Array, save_standalone
+from trtbisect.graph.weights import Array
+from trtbisect.text import clipped
 from trtbisect.trials.meter import Meter
 
 _REPLY_TOKEN = "trtbisect-reply:"
-_EMBED_BYTES = 256 << 20
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from the model failed:|Exception during initialization: "
+    r"|\S+\.(?:cc|h|cpp):\d+ (?:.{0,600}? was false\. "
+    r"|(?:\w+ ){0,3}onnxruntime::.{0,600}?\)(?: const)? (?:\[with .*?\] )?)?"
+)
+_RUNNING = re.compile(r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ")
+_LONGEST_ERROR = 400
 _SESSIONS = 4
 """The child keeps the latest models loaded, since a comparison runs four in turn on many inputs."""
 
@@ -29,6 +37,14 @@ class Run:
     error: str | None = None
     finished: bool = True
     """False if onnxruntime crashed or took too long, which says nothing about the model."""
+    loaded: bool = True
+    """False if onnxruntime refused the model before it saw any input."""
+
+    @property
+    def reason(self) -> str:
+        """The error in one line, without onnxruntime's own source files and functions."""
+        line = _RUNNING.sub(r"\1 \2: ", " ".join((self.error or "").split()))
+        return clipped(_NOISE.sub("", line).strip(), _LONGEST_ERROR)
 
 
 class Runtime:
@@ -61,16 +77,15 @@ class Runtime:
             self._meter.announce()
             key = (graph, anyhow)
             if key not in self._loaded:
-                # It refuses data behind a link.
-                save_standalone(with_unsigned_weights(graph), graph.store.folder, model, _EMBED_BYTES)
+                model.write_bytes(graph.store.without_links(with_unsigned_weights(graph)).SerializeToString())
             self._loaded = [*(other for other in self._loaded if other != key), key][-_SESSIONS:]
-            values.write_bytes(pickle.dumps((feeds, outputs, anyhow)))
+            values.write_bytes(pickle.dumps((feeds, outputs, anyhow, any(node.domain for node in graph.nodes))))
             child = self.start()
             child.send(
                 json.dumps([str(model), str(values), [f"{id(one)} {how}" for one, how in self._loaded]]).encode()
             )
             if child.listen(min(timeout, self._meter.require_time() or timeout)).ending == "replied":
-                return Run(*pickle.loads(values.read_bytes()))
+                return Run(**pickle.loads(values.read_bytes()))
             self.close()
             self._meter.require_time()
             return Run(error=f"onnxruntime crashed or took over {timeout:g} s", finished=False)

@@ -9,43 +9,65 @@ from typing import Any
 
 import onnxruntime
 
+Runner = Callable[[dict[str, Any]], dict[str, Any]]
 
-def load(model: str, anyhow: bool) -> Callable[[dict[str, Any]], dict[str, Any]] | Exception:
+
+def in_onnxruntime(model: str, packs_weights: bool) -> Runner:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # As in the file, which frees tensors early.
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.enable_mem_pattern = False
     options.enable_mem_reuse = False  # It trusts the declared shapes, which exporters get wrong.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        try:
-            session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-            names = [output.name for output in session.get_outputs()]
-        except Exception:  # Its errors share no base class.
-            if not anyhow:
-                raise
-            import onnx.reference
-
-            session = onnx.reference.ReferenceEvaluator(onnx.load(model))
-            names = session.output_names
-    except Exception as error:
-        return error
+    # Packing copies the weights for each model. Only onnxruntime's own operators depend on it.
+    options.add_session_config_entry("session.disable_prepacking", str(int(not packs_weights)))
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
+def in_reference_evaluator(model: str) -> Runner:
+    import onnx.reference
+
+    session = onnx.reference.ReferenceEvaluator(onnx.load(model))
+    return lambda inputs: dict(zip(session.output_names, session.run(None, inputs), strict=True))
+
+
+def load(model: str, anyhow: bool, packs_weights: bool) -> tuple[Runner | None, Exception | None]:
+    """What runs the model, and why onnxruntime does not."""
+    try:
+        return in_onnxruntime(model, packs_weights), None
+    except Exception as refusal:  # Its errors share no base class.
+        try:
+            return in_reference_evaluator(model) if anyhow else None, refusal
+        except Exception:
+            return None, refusal
+
+
+def share_memory() -> None:
+    """One pool for all the models. Without any, fresh pages for each large tensor take longer than its node."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1}))
+
+
 def main() -> None:
-    loaded: dict[str, Any] = {}
+    share_memory()
+    loaded: dict[str, tuple[Runner | None, Exception | None]] = {}
     for line in sys.stdin:
         model, values, keys = json.loads(line)
-        inputs, wants_outputs, anyhow = pickle.loads(Path(values).read_bytes())
-        loaded = {key: loaded.get(key) or load(model, anyhow) for key in keys}
-        reply: tuple[dict[str, Any], str | None]
+        inputs, wants_outputs, *how = pickle.loads(Path(values).read_bytes())
+        loaded = {key: loaded.get(key) or load(model, *how) for key in keys}
+        (run, refusal), reply = loaded[keys[-1]], dict[str, Any]()
         try:
-            if isinstance(run := loaded[keys[-1]], Exception):
-                raise run
+            if run is None:
+                raise RuntimeError
             results = run(inputs)
-            reply = (results if wants_outputs else {}, None)
+            reply["outputs"] = results if wants_outputs else {}
         except Exception as error:
-            reply = ({}, str(error).replace(model, "the model") or type(error).__name__)
+            cause = refusal or error
+            reply = {"error": str(cause).replace(model, "the model") or type(cause).__name__, "loaded": not refusal}
         Path(values).write_bytes(pickle.dumps(reply))
         print(sys.argv[1], flush=True)
 

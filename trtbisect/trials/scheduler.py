@@ -19,7 +19,7 @@ from trtbisect.builders.base import Builder, Ending, Goal, Toolchain
 from trtbisect.builders.process import last_line
 from trtbisect.errors import EnvironmentFault, Unreachable
 from trtbisect.files import file_digest
-from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.candidate import Built, Candidate
 from trtbisect.trials.journal import Journal, is_longer
 from trtbisect.trials.lowering import lowered
 from trtbisect.trials.meter import Meter, OutOfTime
@@ -105,7 +105,7 @@ class Trials:
         """For its parts and variations."""
         return self._lanes_for_small if case.is_small else self.lanes
 
-    def lowered(self, candidate: Candidate) -> Candidate:
+    def lowered(self, candidate: Candidate) -> Built:
         return lowered(candidate, self.toolchain)
 
     def submit(self, candidate: Candidate, timeout: float | None, attempt: str = "", **conditions: Any) -> Pending:
@@ -186,7 +186,7 @@ class Trials:
         self.runtime.close()
         self._threads.shutdown(cancel_futures=True)
 
-    def _run(self, case: Candidate, how: Conditions, key: str | None, phase: str, cancel: threading.Event) -> Trial:
+    def _run(self, case: Built, how: Conditions, key: str | None, phase: str, cancel: threading.Event) -> Trial:
         trial = self._runner.run(case, how, cancel)
         if trial.outcome.ending is not Ending.CANCELLED:
             self.meter.count_build(phase, trial.outcome.seconds)

@@ -14,7 +14,7 @@ from trtbisect.builders.base import Builder, Ending, Outcome, ParsedTensor, Requ
 from trtbisect.builders.host import Host
 from trtbisect.builders.ssh.link import Link
 from trtbisect.builders.ssh.remote_host import RemoteHost
-from trtbisect.errors import EnvironmentFault, InputError, Unreachable
+from trtbisect.errors import DiskFull, EnvironmentFault, InputError, Unreachable
 from trtbisect.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ _PAUSE_SECONDS = 1.0
 _TRIES = 3
 """A build that takes the board down must not do so for ever."""
 _RESUME = "The same command resumes once `ssh {}` logs in without asking anything."
+_FREE_SPACE = (
+    "The disk there is full. Free some space in its /tmp, or set TMPDIR there to a larger folder, and run again."
+)
 
 
 class _Connection:
@@ -138,9 +141,12 @@ class SshBuilder(Builder):
                         raise
                 if not host.broken_by:
                     return answer
+            except DiskFull as full:
+                self._fault = self._gave_up(full)
+                raise self._fault from None
             except Unreachable as loss:
                 host.broken_by = str(loss)
-        self._fault = self._gave_up(f"The link failed {_TRIES} times in a row. {host.broken_by}")
+        self._fault = self._gave_up(Unreachable(f"The link failed {_TRIES} times in a row. {host.broken_by}"))
         raise self._fault
 
     def _connected(self) -> _Connection:
@@ -160,11 +166,12 @@ class SshBuilder(Builder):
                     self._connection.builder.warm(self._jobs)
                     return self._connection
                 except (Unreachable, InputError) as problem:
-                    if isinstance(problem, InputError) or time.monotonic() >= deadline:
-                        self._fault = problem if isinstance(problem, InputError) else self._gave_up(str(problem))
+                    if isinstance(problem, InputError | DiskFull) or time.monotonic() >= deadline:
+                        self._fault = problem if isinstance(problem, InputError) else self._gave_up(problem)
                         raise self._fault from None
                     self._closed.wait(_PAUSE_SECONDS)
             raise Unreachable("The builder is closed.")
 
-    def _gave_up(self, why: str) -> Unreachable:
-        return Unreachable(f"{why}\n{_RESUME.format(self._destination)}")
+    def _gave_up(self, why: Unreachable) -> Unreachable:
+        advice = _FREE_SPACE if isinstance(why, DiskFull) else _RESUME.format(self._destination)
+        return Unreachable(f"{why}\n{advice}")

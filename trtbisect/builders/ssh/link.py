@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from trtbisect.errors import Unreachable
+from trtbisect.errors import DiskFull, Unreachable
 
 MARK = "TRTBISECT_SSH"
 """In the environment of all that we start there, which is how it is found again."""
@@ -45,6 +45,7 @@ trap exit HUP PIPE TERM
 while read -r line; do eval "$line"; printf '\\n%s\\n' "$id"; done
 """
 _SOCKET_PATH = re.compile(r"[\w./-]{1,85}", re.A)
+_NO_SPACE = re.compile(r"No space left on device|[Qq]uota exceeded")
 _CLEAN_UP_SECONDS = 10
 _CHUNK_BYTES = 1 << 20
 
@@ -158,4 +159,5 @@ class Link:
         self._end()
         self._messages.seek(0)
         said = self._messages.read()[-2000:].decode(errors="replace").strip() or "The connection was closed."
-        return Unreachable(f"ssh {self.destination}: " + "\n".join(said.splitlines()[-4:]))
+        kind = DiskFull if _NO_SPACE.search(said) else Unreachable
+        return kind(f"ssh {self.destination}: " + "\n".join(said.splitlines()[-4:]))

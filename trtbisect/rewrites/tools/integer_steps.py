@@ -6,17 +6,13 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from trtbisect.graph.protos import attributes, copied
+from trtbisect.graph.work import MOVING
 from trtbisect.rewrites.tools.carriers import INT8_ZERO, ONE, RANGES, Carrier, Carriers, real
 from trtbisect.rewrites.tools.splice import Declined
 from trtbisect.rewrites.tools.tensor_types import FLOATS, type_of
 
 Step = Callable[[Carriers, NodeProto], None]
 
-MOVING = (
-    *("Compress", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"),
-    *("ReverseSequence", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-)
-"""Each element of their outputs is one of their first input."""
 SELECTING = (
     *("ArgMax", "ArgMin", "Clip", "Concat", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
     *("MaxPool", "Min", "NonZero", "Pad", "ReduceMax", "ReduceMin", "Relu", "Resize", "ScatterElements", "ScatterND"),

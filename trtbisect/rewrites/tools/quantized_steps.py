@@ -19,10 +19,9 @@ from trtbisect.rewrites.tools.splice import Declined, Operand
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT, inputs_of, rank_of, type_of
 
 IN_FLOAT = (
-    "Activations that are not symmetric int8 are rounded in float32, which takes 4 times their memory, "
-    "and the layers that read them lose their int8 kernels."
+    "Activations that are not symmetric int8 are now in fp32, so the layers that read them no longer run in int8."
 )
-_LONG_SUMS = "Integer products are summed in float32, which rounds a sum beyond 16,777,216."
+_LONG_SUMS = "Integer products are summed in fp32, so a sum above 16,777,216 is rounded."
 _WEIGHT_UNIT = real(2**-12)
 """Keeps the sums within the range of fp16."""
 _MIDDLE: dict[int, int] = {TensorProto.INT8: 0, TensorProto.UINT8: 128}
@@ -234,8 +233,7 @@ def _attention(carriers: Carriers, node: NodeProto) -> None:
     thirds = splice.op("Reshape", values, np.array([0, 0, 3, -1]))
     parts = (splice.op("Gather", thirds, np.array(index), axis=2) for index in range(3))
     heads = [split_heads(splice, part, "", attributes(node)["num_heads"]) for part in parts]
-    if not attend(splice, node, heads, mask, "", cache):
-        raise Declined(f"the attention mask {mask} is of an unknown kind.")
+    attend(splice, node, heads, mask, "", cache)
 
 
 def _embedding(carriers: Carriers, node: NodeProto) -> None:

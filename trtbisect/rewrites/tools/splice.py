@@ -1,31 +1,26 @@
-"""A rewrite, and the means to put new nodes in the place of old ones."""
+"""The means to put new nodes in the place of old ones."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from trtbisect.graph.cut import cut
-from trtbisect.graph.declarations import without_stale_shapes
 from trtbisect.graph.index import Graph
 from trtbisect.graph.proof import Sizes
 from trtbisect.graph.protos import (
     all_graphs,
     all_nodes,
-    bodies,
     copied,
     defined_names,
     is_op,
-    names_read,
     node_key,
-    remove_where,
     rename_reads,
-    topological_order,
     unused_name,
 )
 from trtbisect.graph.weights import Array
@@ -36,7 +31,11 @@ Operand = str | Array
 
 
 class Declined(Exception):
-    """A rewrite would apply but for a limit. The message is for the user, and completes "Not rewritten: "."""
+    """Why a rewrite leaves a node as it is. The message is for the user, and completes "Not rewritten: "."""
+
+
+class Unneeded(Declined):
+    """The node does not have what this rewrite cures, so the user need not hear of it."""
 
 
 class Splice:
@@ -54,7 +53,9 @@ class Splice:
         """The keys of the nodes that the current edit replaces. Those that it merely leaves unread go by themselves."""
         self.aliases: dict[str, str] = {}
         self.remarks: list[str] = []
-        """Sentences for the user, such as by how much the work grows."""
+        """Sentences for the user, such as on what is lost. The cost is measured, and needs none."""
+        self._precisions: dict[int, bool] = {}
+        """From each of these positions in `nodes` on, whether they stay in fp32."""
         self._taken, self._hint = set(graph.names), ""
         self._producers = {name: node for node in all_nodes(graph.nodes) for name in node.output if name}
         self._readers: defaultdict[str, list[NodeProto]] = defaultdict(list)
@@ -148,7 +149,24 @@ class Splice:
             self.nodes.append(node)
         return [renames.get(value.name, value.name) for value in body.output]
 
-    def begin(self, node: NodeProto) -> None:
+    @contextmanager
+    def in_fp32(self, stays: bool = True) -> Iterator[None]:
+        """The nodes added meanwhile stay in fp32 whatever the flags or, with False, follow them."""
+        before = self._precisions[max(self._precisions)]
+        self._precisions[len(self.nodes)] = stays
+        yield
+        self._precisions[len(self.nodes)] = before
+
+    def fp32_nodes(self) -> set[str]:
+        """The keys of those of the current edit."""
+        keys, stays = set[str](), False
+        for position, node in enumerate(self.nodes):
+            if stays := self._precisions.get(position, stays):
+                keys.update(map(node_key, all_nodes([node])))
+        return keys
+
+    def begin(self, node: NodeProto, fp32: bool) -> None:
+        self._precisions = {0: fp32}
         self.nodes, self.weights, self.remarks, self.aliases, self.removed = [], [], [], {}, {node_key(node)}
         self._hint = node.name or node_key(node)
 
@@ -161,102 +179,3 @@ class Splice:
                 found.add(index)
                 waiting += graph.reads[index]
         return found
-
-
-@dataclass(frozen=True)
-class Rewritten:
-    graph: Graph | None
-    """None if the rewrite applied nowhere."""
-    keys: frozenset[str]
-    """Of the nodes asked for, those that it replaced or left without a use."""
-    remarks: tuple[str, ...]
-    made: Mapping[str, str] = field(default_factory=dict)
-    """For the key of each new node, that of the node which it was made for."""
-
-
-Edit = Callable[[Splice, NodeProto], bool]
-"""Adds nodes that write the node's outputs and returns True. What it added before returning False is dropped."""
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    action: str
-    """A sentence, with {nodes} where the nodes belong."""
-    operators: tuple[str, ...]
-    """Those that it applies to, with the domain and a dot before any that is not ONNX's own; empty for all."""
-    edit: Edit
-    exact: bool = True
-    """False if the results differ by more than rounding, which needs --approximate."""
-
-    def applies_to(self, node: NodeProto) -> bool:
-        operator = node.op_type if is_op(node, node.op_type) else f"{node.domain}.{node.op_type}"
-        return not self.operators or operator in self.operators
-
-    def __call__(self, graph: Graph, keys: Collection[str], runtime: Runtime) -> Graph | None:
-        return self.at(graph, keys, runtime).graph
-
-    def at(self, graph: Graph, keys: Collection[str], runtime: Runtime) -> Rewritten:
-        """Edits the nodes with these keys. One that an earlier edit has replaced is left for another call."""
-        if not any(node_key(node) in keys and self.applies_to(node) for node in all_nodes(graph.nodes)):
-            return Rewritten(None, frozenset(), ())
-        model, splice = copied(graph.model), Splice(graph, runtime)
-        model.ir_version = max(model.ir_version, 4)
-        done, gone, aliases, remarks = set[str](), set[str](), dict[str, str](), list[str]()
-        made: dict[str, str] = {}
-
-        def edit_scope(scope: GraphProto) -> None:
-            nodes, added = [copied(node) for node in scope.node], dict[str, list[NodeProto]]()
-            for node in nodes:
-                if (key := node_key(node)) in keys and key not in gone and self.applies_to(node):
-                    splice.begin(node)
-                    try:
-                        if self.edit(splice, copied(node)) and gone.isdisjoint(splice.removed):
-                            added[key] = splice.nodes
-                            scope.initializer.extend(splice.weights)
-                            done.add(key)
-                            made.update(dict.fromkeys(map(node_key, all_nodes(splice.nodes)), key))
-                            gone.update(splice.removed)
-                            aliases.update(splice.aliases)
-                            remarks.extend(splice.remarks)
-                    except Declined as limit:
-                        remarks.append(f"Not rewritten: {limit}")
-                for body in bodies(node) if key not in gone else ():
-                    edit_scope(body)
-            kept = ([*added.get(key := node_key(node), ()), *[node] * (key not in gone)] for node in nodes)
-            del scope.node[:]
-            scope.node.extend(node for group in kept for node in group)
-
-        edit_scope(model.graph)
-        if done:
-            _settle(model.graph, aliases)
-        rewritten = without_stale_shapes(graph.derive(model)) if done else None
-        if done:
-            done |= gone.intersection(keys) | set(keys).difference(map(node_key, all_nodes(model.graph.node)))
-        return Rewritten(rewritten, frozenset(done), tuple(dict.fromkeys(remarks)), made)
-
-
-def rewrite(action: str, *operators: str, exact: bool = True) -> Callable[[Edit], Rewrite]:
-    return lambda edit: Rewrite(action, operators, edit, exact)
-
-
-def _settle(scope: GraphProto, aliases: dict[str, str]) -> None:
-    """Applies the aliases, sorts the nodes, and drops those and the weights that nothing reads any more."""
-    for name, source in aliases.items():
-        while source in aliases:
-            source = aliases[name] = aliases[source]
-    for node in scope.node:
-        node.input[:] = [aliases.get(name, name) for name in node.input]
-        for body in bodies(node):
-            _settle(body, aliases)
-    nodes, needed, kept = [copied(node) for node in scope.node], {value.name for value in scope.output}, []
-    for index in reversed(topological_order(nodes)[0]):
-        if not needed.isdisjoint(nodes[index].output):
-            needed.update(names_read(nodes[index]))
-            kept.append(nodes[index])
-    del scope.node[:]
-    scope.node.extend(reversed(kept))
-    idle = {tensor.name for tensor in scope.initializer} - needed
-    written = {name for node in kept for name in node.output}
-    remove_where(scope.initializer, lambda tensor: tensor.name in idle)
-    remove_where(scope.input, lambda value: value.name in idle)
-    remove_where(scope.value_info, lambda value: value.name not in written)

@@ -5,16 +5,20 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
 from models.parts import const, model, node, value
 from tests import traps
+from tests.fake import CLASSIC
 from tests.report.support import graph_of
-from trtbisect.results.equivalence import Equivalence
+from trtbisect.results.judge import Judge
+from trtbisect.results.step_check import compare_rewrite
 from trtbisect.results.varied_inputs import VariedInputs
 from trtbisect.rewrites.both_branches import select_instead_of_branching
 from trtbisect.rewrites.constants import fold_constants
 from trtbisect.rewrites.unrolled_loop import unroll_loops
+from trtbisect.settings import Settings
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.lowering import lowered
 
 
 def steps(text):
@@ -87,21 +91,21 @@ def pair(texts, seed, indexed):
 def test_a_wrong_rewrite_is_caught(kind, seed, indexed, runtime):
     original, changed = pair(WRONG[kind], seed, indexed)
     assert runtime.run(changed).error is None, "it looks right on plain inputs, or at least runs"
-    assert Equivalence(runtime, original).of_rewrite(changed).same is False
+    assert compare_rewrite(runtime, original, changed).passed is False
 
 
 @pytest.mark.parametrize("texts", RIGHT)
 def test_a_right_rewrite_passes(texts, indexed, runtime):
     original, changed = pair(texts, 0, indexed)
-    agreement = Equivalence(runtime, original).of_rewrite(changed)
-    assert (agreement.same, agreement.deviation < 1e-4) == (True, True)
+    agreement = compare_rewrite(runtime, original, changed)
+    assert (agreement.passed, agreement.deviation < 1e-4) == (True, True)
 
 
 def test_the_users_inputs_are_tried(indexed, runtime):
     original, changed = pair(("Identity x > y", "Equal x thousand > m; Where m zero x > y"), 0, indexed)
     given = {"x": np.full((16, 16), 1000, np.float32), "i": np.zeros(16, np.int64)}
-    assert Equivalence(runtime, original).of_rewrite(changed).same is True
-    assert Equivalence(runtime, original, [given]).of_rewrite(changed).same is False
+    assert compare_rewrite(runtime, original, changed).passed is True
+    assert compare_rewrite(runtime, original, changed, [given]).passed is False
 
 
 @pytest.mark.parametrize(
@@ -113,8 +117,10 @@ def test_the_users_inputs_are_tried(indexed, runtime):
     ],
 )
 def test_a_narrower_type_is_measured(text, in_fp16, in_bf16, indexed, runtime):
-    equivalence = Equivalence(runtime, *pair([text], 0, indexed))
-    found = [equivalence.of_precision(narrow).same for narrow in (TensorProto.FLOAT16, TensorProto.BFLOAT16)]
+    (graph,) = pair([text], 0, indexed)
+    judge = Judge(runtime, Candidate.of(graph, Settings()))
+    cases = (Candidate.of(graph, settings) for settings in (Settings(fp16=True), Settings(bf16=True)))
+    found = [judge.compare([lowered(case, CLASSIC)]).passed for case in cases]
     assert found == [in_fp16, in_bf16]
 
 
@@ -150,6 +156,8 @@ def test_a_float_that_sets_a_size_is_drawn_near_one(tmp_path):
     stretched = model(
         nodes, [value("speed", "FLOAT", [1])], [value("y", "FLOAT", ["n"])], [const("thousand", [1e3], "FLOAT")]
     )
-    drawn = [float(inputs["speed"][0]) for inputs in islice(VariedInputs(graph_of(stretched, tmp_path), None), 35)]
+    drawn = [
+        float(inputs["speed"][0]) for inputs in islice(VariedInputs(graph_of(stretched, tmp_path), None).varied(), 35)
+    ]
     assert 0.5 <= min(map(abs, drawn)) < max(map(abs, drawn)) <= 9
     assert min(drawn) < 0

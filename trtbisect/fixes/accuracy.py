@@ -1,0 +1,65 @@
+"""The step that keeps nodes in fp32 for the sake of the results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from trtbisect.builders.base import Toolchain
+from trtbisect.findings import FixStep, Fp32Reason
+from trtbisect.graph.bodies import inline_functions
+from trtbisect.graph.precision import HALVES, count_typed
+from trtbisect.graph.protos import is_op
+from trtbisect.precision.nodes import FloatNodes, kept_in_fp32
+from trtbisect.precision.reasons import fp32_groups, sentences
+from trtbisect.precision.search import Deliver, Fp32Choice, choose_fp32_nodes
+from trtbisect.report.labels import named_nodes
+from trtbisect.results.judge import Judge, rounds
+from trtbisect.text import counted
+from trtbisect.trials.candidate import Candidate
+
+
+@dataclass(frozen=True)
+class AccuracyStep:
+    before: Candidate
+    """With all in half precision that can be."""
+    after: Candidate
+    choice: Fp32Choice | None
+    """None if nothing could be compared."""
+    reasons: dict[str, Fp32Reason]
+    """By the key of each node that it keeps in fp32."""
+    step: FixStep | None
+    """None if the results needed no node in fp32, or none helps."""
+
+
+def accuracy_step(
+    case: Candidate, judge: Judge, deliver: Deliver, toolchain: Toolchain, margin: float = 1
+) -> AccuracyStep | None:
+    """None if nothing is rounded. Where half precision is written into the model, that spares the author's fp32."""
+    if not rounds(deliver(case)):
+        return None
+    converts = toolchain.needs_rewrite(case.settings)
+    inlined = inline_functions(case.graph) if case.graph.model.functions else None
+    before = case.with_graph(inlined) if inlined else case
+    nodes = FloatNodes(before)
+    # In a model that is all fp32, such a Cast is only a hint. The search finds out whether it is needed, and why.
+    own, hinted = nodes.after_casts_from(HALVES), nodes.after_casts_from([TensorProto.FLOAT])
+    if converts:
+        before = kept_in_fp32(before, own)
+    choice = choose_fp32_nodes(before, judge, deliver, margin)
+    reasons: dict[str, Fp32Reason] = dict.fromkeys(own | hinted, "author")
+    if not (choice and choice.keys):
+        return AccuracyStep(before, kept_in_fp32(before, hinted) if converts else case, choice, reasons, None)
+    groups = fp32_groups(choice)
+    reasons |= {key: group.reason for group in groups for key in group.keys}
+    is_fp16 = case.settings.fp16 or (not case.settings.bf16 and count_typed(case.graph, TensorProto.FLOAT16))
+    precision = "fp16" if is_fp16 else "bf16"
+    lines = sentences(choice, groups, precision)
+    if extra := [key for key in hinted - choice.keys if not is_op(nodes.by_key[key], "Cast")]:
+        lines.insert(
+            len(groups), f"Your model asks for fp32 with Casts. Kept {counted(len(extra), 'more node')} in fp32."
+        )
+    cause = f"All in {precision}: {choice.before.sentence()}"
+    step = FixStep("\n".join(lines), cause, named_nodes(before.graph, choice.keys), True, cure="fp32_for_results")
+    return AccuracyStep(before, kept_in_fp32(before, reasons), choice, reasons, step)

@@ -1,0 +1,65 @@
+"""What is said of the files that the user gets: how they were checked, and which nodes stay in fp32."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from trtbisect.findings import Checked, FixStep, Fp32Reason
+from trtbisect.fixes.accuracy import AccuracyStep
+from trtbisect.graph.precision import SUFFIXES
+from trtbisect.graph.protos import all_nodes, bodies, is_op, node_key
+from trtbisect.precision.nodes import touching_types
+from trtbisect.report.labels import node_label
+from trtbisect.results.judge import Judge, rounds
+from trtbisect.results.measure import Comparison
+from trtbisect.text import counted
+from trtbisect.trials.candidate import Built, Candidate
+
+_NEEDS_REAL_INPUTS = (
+    "Random inputs often hide an overflow. Do not trust this result before you have run it with real inputs: "
+    "add --load-inputs FILE."
+)
+
+
+def checked(judge: Judge, stages: Sequence[Built], comparison: Comparison, defaults: Mapping[str, float]) -> Checked:
+    """`defaults` are the tolerances that rounding explains."""
+    outputs, tolerance = comparison.outputs, judge.tolerance(stages)
+    if not outputs:
+        return Checked(tolerance=tolerance, summary=comparison.sentence())
+    inputs = f"{counted(comparison.own_inputs, 'set')} of your inputs" if comparison.own_inputs else "random inputs"
+    how = "in onnxruntime, with half precision simulated" if rounds(stages) else "in onnxruntime"
+    lines = [
+        comparison.sentence(),
+        f"Compared {'with the engine' if comparison.runner == 'engine' else how}, on {inputs}.",
+    ]
+    if comparison.own_inputs < len(judge.own):
+        lines.append(f"{counted(len(judge.own) - comparison.own_inputs, 'set')} could not be used: {comparison.reason}")
+    if rounds(stages) and not comparison.own_inputs:
+        lines.append(_NEEDS_REAL_INPUTS)
+    return Checked(
+        comparison.runner,
+        comparison.own_inputs,
+        tolerance,
+        {name: (gap.deviation, gap.tolerance) for name, gap in outputs.items()},
+        bool(comparison.passed) and all(gap.deviation <= defaults[name] for name, gap in outputs.items()),
+        "\n".join(lines),
+    )
+
+
+def fp32_nodes(
+    case: Candidate, steps: Sequence[FixStep], searches: Sequence[AccuracyStep]
+) -> list[tuple[str, Fp32Reason]]:
+    """By name, in the order of the model."""
+    reasons = dict[str, Fp32Reason]()
+    for search in searches:
+        reasons |= search.reasons
+    to_build = {node.name for step in steps if step.cure == "fp32_to_build" for node in step.nodes}
+    keys = case.fp32_nodes.intersection(touching_types(case.graph, SUFFIXES))
+    nodes = [
+        node
+        for node in all_nodes(case.graph.nodes)
+        if node_key(node) in keys and not (bodies(node) or is_op(node, "Cast"))
+    ]
+    reasons.update((node_key(node), "build") for node in nodes if node_label(node) in to_build)
+    by_a_rewrite: Fp32Reason = "rewrite"
+    return [(node_label(node), reasons.get(node_key(node), by_a_rewrite)) for node in nodes]

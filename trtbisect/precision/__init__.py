@@ -1,0 +1,1 @@
+"""Which nodes stay in fp32."""

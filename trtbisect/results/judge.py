@@ -1,0 +1,182 @@
+"""The one judge of results: how far the files and flags that the user gets are from the user's own model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from trtbisect.graph.cut import exposing
+from trtbisect.graph.facts import MAX
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_nodes
+from trtbisect.graph.samples import sample_inputs
+from trtbisect.results.measure import Comparison, Gap
+from trtbisect.results.picks import Pick, find_picks, overruled
+from trtbisect.results.rounding import has_halves, rounded
+from trtbisect.results.tolerance import tolerance_for, usual_tolerance
+from trtbisect.results.truth import Truth, run_on, why_unusable
+from trtbisect.results.varied_inputs import Inputs, VariedInputs, is_affordable
+from trtbisect.trials.candidate import Built, Candidate
+from trtbisect.trials.lowering import at_its_narrowest, half_type
+from trtbisect.trials.runtime import Run, Runtime
+
+_ORDINARY_SETS, _VARIED_SETS, _MOST_DRAWS = 4, 7, 14
+_HELD_BYTES = 1 << 30
+_INT8 = "the CPU cannot tell what --int8 does to a model without Q/DQ nodes. Quantize the model, or remove --int8."
+
+
+@dataclass(eq=False)
+class Sample:
+    """One set of inputs."""
+
+    inputs: Inputs
+    is_own: bool = False
+    expected: Run | None = field(default=None, repr=False)
+    """Held for as long as there is room."""
+
+
+class Judge:
+    def __init__(
+        self, runtime: Runtime, original: Candidate, given: Sequence[Inputs] = (), tolerance: float | None = None
+    ) -> None:
+        self.runtime, self.original, self._chosen_tolerance = runtime, original, tolerance
+        self.own = [Sample(inputs, is_own=True) for inputs in given]
+        self._inputs, self._held_bytes = VariedInputs(original.graph, runtime), 0
+        self._seeded: dict[bool, list[Sample]] = {}
+
+    def tolerance(self, stages: Sequence[Built] = ()) -> float:
+        """For the report. An output that depends on a narrower tensor has a larger one."""
+        if self._chosen_tolerance is not None:
+            return self._chosen_tolerance
+        return max(self._asked_tolerance(stages), usual_tolerance(self.original.graph))
+
+    def default_tolerances(self, stages: Sequence[Built]) -> dict[str, float]:
+        """For each output, what the rounding of its types explains."""
+        return {name: max(own, self._asked_tolerance(stages)) for name, own in self._truth.tolerances.items()}
+
+    def tolerances(self, stages: Sequence[Built]) -> dict[str, float]:
+        defaults, chosen = self.default_tolerances(stages), self._chosen_tolerance
+        return defaults if chosen is None else dict.fromkeys(defaults, chosen)
+
+    def samples(self, stages: Sequence[Built]) -> list[Sample]:
+        """The user's, and seeded ones. Rounding is judged only on values that the model may really get."""
+        is_narrow = rounds(stages)
+        if is_narrow not in self._seeded:
+            largest = max((stage.graph for stage in stages), key=lambda graph: not is_affordable(graph, MAX))
+            if not is_narrow:
+                varied = itertools.islice(self._inputs.varied(largest), _VARIED_SETS)
+                self._seeded[False] = [Sample(sample_inputs(self.original.graph)), *map(Sample, varied)]
+            elif self.own:
+                self._seeded[True] = self._usable(self._stretched(largest), 1)
+            else:
+                self._seeded[True] = self.ordinary(largest)
+        return [*self.own, *self._seeded[is_narrow]]
+
+    def ordinary(self, changed: Graph) -> list[Sample]:
+        """Seeded sets on which the original runs. If there is none, one that shows why."""
+        drawn = itertools.islice(self._inputs.ordinary(changed), _MOST_DRAWS)
+        return self._usable(drawn, _ORDINARY_SETS) or [Sample(sample_inputs(self.original.graph))]
+
+    def compare(
+        self, stages: Sequence[Built], samples: Iterable[Sample] | None = None, stop_above: float = math.inf
+    ) -> Comparison:
+        """Runs the stages one after the other on the CPU, with every narrow tensor rounded.
+
+        It ends at the first set whose deviation is more than `stop_above` times the tolerance.
+        """
+        found = Comparison()
+        for comparison in self.each(stages, self.samples(stages) if samples is None else samples):
+            if (found := found & comparison).excess > stop_above:
+                break
+        return found
+
+    def each(self, stages: Sequence[Built], samples: Iterable[Sample]) -> Iterator[Comparison]:
+        if any(stage.settings.int8 and not is_quantized(stage.graph) for stage in stages):
+            yield from (Comparison(reason=_INT8) for _ in samples)
+            return
+        graphs = [rounded(at_its_narrowest(stage)) for stage in stages]
+        picks = self.picks_in(graphs) if rounds(stages) else []
+        graphs = [with_picks_overruled(graph, picks) for graph in graphs]
+        for sample in samples:
+            values = self.with_picks(sample, picks)
+            for graph in () if self.expected(sample).error else graphs:
+                values |= run_on(self.runtime, graph, values).outputs
+            yield self.verdict(sample, values, self.tolerances(stages), picks)
+
+    def verdict(
+        self, sample: Sample, actual: Inputs, tolerances: dict[str, float], picks: Sequence[Pick] = ()
+    ) -> Comparison:
+        """On results from anywhere. The user's own sets count even where the original is unstable."""
+        expected = self.expected(sample)
+        found = self._truth.compare(sample.inputs, expected, actual, tolerances, excuses=not sample.is_own)
+        for pick in picks if found.gaps else ():
+            tolerance = max(tolerances[name] for name in pick.outputs)
+            found &= Comparison(dict[str, Gap].fromkeys(pick.outputs, pick.gap(expected.outputs, actual, tolerance)))
+        return replace(found, own_inputs=int(sample.is_own and bool(found.gaps)))
+
+    def expected(self, sample: Sample) -> Run:
+        run = sample.expected or self._truth.run(sample.inputs)
+        if not sample.expected and self._held_bytes < _HELD_BYTES:
+            self._held_bytes += sum(getattr(values, "nbytes", 0) for values in run.outputs.values())
+            sample.expected = run
+        return run
+
+    def picks_in(self, graphs: Sequence[Graph]) -> list[Pick]:
+        """Those of the original whose tensors these stages still have."""
+        written = {name for graph in graphs for name in graph.producer}
+        known = written.union(self.original.graph.inputs, self.original.graph.initializers)
+        return [pick for pick in self._picks if pick.result in written and known.issuperset(pick.scores)]
+
+    def with_picks(self, sample: Sample, picks: Sequence[Pick]) -> Inputs:
+        """Its inputs, and what the original picks for them."""
+        expected = self.expected(sample).outputs
+        return sample.inputs | {pick.result: expected[pick.result] for pick in picks if pick.result in expected}
+
+    @cached_property
+    def _picks(self) -> list[Pick]:
+        return find_picks(self.original.graph)
+
+    @cached_property
+    def _truth(self) -> Truth:
+        around_picks = [name for pick in self._picks for name in (pick.result, *pick.scores)]
+        return Truth(self.runtime, self.original.graph, also=around_picks)
+
+    def _asked_tolerance(self, stages: Sequence[Built]) -> float:
+        return tolerance_for([half_type(self.original.settings), *(stage.precision for stage in stages)])
+
+    def _usable(self, sets: Iterable[Inputs], most: int) -> list[Sample]:
+        outputs = self.original.graph.outputs
+        usable = (sample for sample in map(Sample, sets) if not why_unusable(self.expected(sample), outputs))
+        return list(itertools.islice(usable, most))
+
+    def _stretched(self, changed: Graph) -> Iterator[Inputs]:
+        """The user's first set, repeated up to the largest shape. Sums and positions grow with it."""
+        graph, first = self.original.graph, self.own[0].inputs
+        lacks = {name: np.subtract(graph.facts[name].points[MAX].dims, first[name].shape) for name in graph.inputs}
+        can_grow = any(lack.any() for lack in lacks.values()) and all(first[name].size for name in lacks)
+        if can_grow and is_affordable(graph, MAX) and is_affordable(changed, MAX):
+            yield {
+                name: np.pad(first[name], [(0, count) for count in lack], "wrap") if lack.any() else first[name]
+                for name, lack in lacks.items()
+            }
+
+
+def rounds(stages: Sequence[Built]) -> bool:
+    """Whether half precision is in play."""
+    return any(stage.precision or has_halves(stage.graph) for stage in stages)
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(node.op_type == "DequantizeLinear" for node in all_nodes(graph.nodes))
+
+
+def with_picks_overruled(graph: Graph, picks: Sequence[Pick]) -> Graph:
+    """It takes the results of the picks as inputs, and gives their scores."""
+    scores = [name for pick in picks for name in pick.scores if name in graph.producer]
+    own = [pick for pick in picks if pick.result in graph.producer]
+    return overruled(exposing(graph, scores), own) if scores or own else graph

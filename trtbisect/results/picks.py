@@ -1,0 +1,100 @@
+"""Nodes that pick, such as ArgMax. Rounding may turn a tie either way, so they are judged by the scores behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from trtbisect.graph.index import Graph
+from trtbisect.graph.precision import SUFFIXES
+from trtbisect.graph.protos import copied, is_op
+from trtbisect.graph.weights import Array
+from trtbisect.graph.work import MOVING
+from trtbisect.results.measure import Gap, deviation
+
+_SCORE_SLOTS = {
+    **dict.fromkeys(("ArgMax", "ArgMin", "Hardmax", "TopK"), (0,)),
+    **dict.fromkeys(("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonMaxSuppression"), (0, 1)),
+}
+_MASKED_BELOW = -1e4
+"""Such a score only says that its position is out of the race."""
+
+
+@dataclass(frozen=True)
+class Pick:
+    result: str
+    scores: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """Those of the model that depend on it."""
+    elem_type: int
+
+    @property
+    def own_result(self) -> str:
+        """What the node itself picked, where it is overruled."""
+        return f"{self.result}/picked"
+
+    def gap(self, expected: Mapping[str, Array], actual: Mapping[str, Array], tolerance: float) -> Gap:
+        found = Gap(0, tolerance)
+        for name in self.scores:
+            found = found.worse(_score_gap(expected[name], actual.get(name), tolerance))
+        truth, own = expected[self.result], actual.get(self.own_result)
+        if truth.dtype == bool and own is not None and own.shape == truth.shape and truth.size:
+            # A threshold near zero can turn for many values although all of them are close.
+            found = found.worse(Gap(max(int(np.sum(truth != own)) - 1, 0) / truth.size, tolerance))
+        return found
+
+
+def find_picks(graph: Graph) -> list[Pick]:
+    """Those of the main graph. Rounding to an integer counts where that is an output, as for an image."""
+    picks, behind = [], {name: graph.ancestors([name]) for name in graph.outputs}
+    for node in graph.nodes:
+        is_whole = is_op(node, "Cast") and graph.facts[node.output[0]].elem_type not in (*SUFFIXES, TensorProto.DOUBLE)
+        rounds = (is_whole or is_op(node, "Ceil", "Floor", "Round", "Sign")) and _only_leaves(graph, node.output[0])
+        slots = (0,) if rounds else _SCORE_SLOTS.get(node.op_type, ()) if not node.domain else ()
+        facts = {node.input[slot]: graph.facts[node.input[slot]] for slot in slots}
+        scores = tuple(name for name, fact in facts.items() if fact.elem_type in SUFFIXES and not fact.has_value)
+        if scores and (outputs := tuple(name for name in behind if node.output[-1] in behind[name])):
+            elem_type = graph.facts[node.output[-1]].elem_type
+            picks.append(
+                Pick(node.output[-1], scores, outputs, TensorProto.FLOAT if elem_type in SUFFIXES else elem_type)
+            )
+    return picks
+
+
+def overruled(graph: Graph, picks: Sequence[Pick]) -> Graph:
+    """The model with the results of these picks as further inputs. What it would have picked is an output."""
+    model = copied(graph.model)
+    for pick in picks:
+        node = model.graph.node[graph.producer[pick.result]]
+        node.output[list(node.output).index(pick.result)] = pick.own_result
+        model.graph.input.append(helper.make_tensor_value_info(pick.result, pick.elem_type, None))
+        model.graph.output.append(helper.make_empty_tensor_value_info(pick.own_result))
+    return graph.derive(model)
+
+
+def unmasked(expected: Array, actual: Array) -> tuple[Array, Array]:
+    """Both, without the positions that both have masked."""
+    running = np.isfinite(expected) & ~((expected <= _MASKED_BELOW) & (actual <= _MASKED_BELOW))
+    return expected[running].astype(np.float64), actual[running]
+
+
+def _only_leaves(graph: Graph, name: str) -> bool:
+    readers = (graph.nodes[index] for index in graph.consumers.get(name, ()))
+    return all(
+        is_op(node, "Cast", "Clip", *MOVING) and name not in node.input[1:] and _only_leaves(graph, node.output[0])
+        for node in readers
+    )
+
+
+def _score_gap(expected: Array, actual: Array | None, tolerance: float) -> Gap:
+    if actual is None or actual.shape != expected.shape:
+        return Gap(np.inf, tolerance)
+    expected, actual = unmasked(expected, actual)
+    if expected.size > 1 and (expected == np.round(expected)).all() and deviation(expected, actual) > 0:
+        return Gap(deviation(expected, actual), 0)  # Positions and counts have no near ties.
+    # What all the scores have in common decides nothing.
+    offset = np.clip(0, expected.min(), expected.max()) if expected.size > 1 and np.ptp(expected) else 0
+    return Gap(deviation(expected - offset, actual - offset), tolerance)

@@ -1,0 +1,112 @@
+"""Half precision on the CPU. onnxruntime by itself computes chains of fp16 nodes in fp32, and lacks most bf16 ones."""
+
+from __future__ import annotations
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from trtbisect.graph.bodies import inline_functions
+from trtbisect.graph.index import Graph
+from trtbisect.graph.precision import HALVES
+from trtbisect.graph.protos import all_graphs, all_nodes, bodies, copied, is_op, names_read, remove_where, unused_name
+from trtbisect.graph.work import MOVING
+
+
+def has_halves(graph: Graph) -> bool:
+    return any(fact.elem_type in HALVES for fact in graph.facts.values())
+
+
+def rounded(graph: Graph) -> Graph:
+    """Computes each node in fp32, and rounds each result to the type that it has in the model.
+
+    Every tensor keeps its name, and holds its rounded value in fp32. So do the inputs and outputs.
+    """
+    return _Emulation(graph, rounds=True).run()
+
+
+def unrounded(graph: Graph) -> Graph:
+    """The same, but only the model's own Casts, weights and outputs are rounded. It gives the true values."""
+    return _Emulation(graph, rounds=False).run()
+
+
+class _Emulation:
+    def __init__(self, graph: Graph, rounds: bool) -> None:
+        self._graph, self._rounds = (graph.model.functions and inline_functions(graph)) or graph, rounds
+        self._types = {name: fact.elem_type for name, fact in self._graph.facts.items() if fact.elem_type in HALVES}
+        self._types.pop("", None)
+        self._taken = set(self._graph.names)
+        self._narrow = {name: self._fresh(f"{name}/narrow") for name in self._types}
+        """The name under which each such tensor has its own type, for the nodes that cannot take fp32."""
+        nodes = list(all_nodes(self._graph.nodes))
+        self._needed_narrow = {name for node in nodes if self._keeps_types(node) for name in node.input}
+        self._needed_narrow.update(value.name for node in nodes for body in bodies(node) for value in body.output)
+
+    def run(self) -> Graph:
+        model = copied(self._graph.model)
+        for scope in all_graphs(model.graph):
+            del scope.value_info[:]  # onnxruntime refuses wrong ones, which TensorRT ignores.
+        if self._types:
+            model.ir_version = max(model.ir_version, 4)
+            remove_where(model.graph.input, lambda value: value.name not in self._graph.inputs)
+            self._rewrite(model.graph, is_main=True)
+        return self._graph.derive(model)
+
+    def _rewrite(self, scope: GraphProto, is_main: bool) -> None:
+        nodes, stored = [copied(node) for node in scope.node], set[str]()
+        del scope.node[:]
+        for tensor in (tensor for tensor in scope.initializer if tensor.name in self._types):
+            stored.add(tensor.name)
+            tensor.name = self._narrow[tensor.name]
+        for value in (value for value in scope.input if value.name in self._types):
+            scope.node.append(self._down(value.name, value.name) if is_main else self._up(value.name))
+        for node in nodes:
+            # A weight is widened only just before its first use, so that few are held twice.
+            scope.node.extend(self._up(name) for name in dict.fromkeys(names_read(node)) if name in stored)
+            stored.difference_update(names_read(node))
+            for body in bodies(node):
+                self._rewrite(body, is_main=False)
+            after = self._rewire(node)
+            scope.node.extend([node, *after])
+        scope.node.extend(self._up(value.name) for value in scope.output if value.name in stored)
+        for value in (value for value in (*scope.input, *scope.output) if value.name in self._types):
+            if is_main:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+            else:
+                value.name = self._narrow[value.name]
+
+    def _keeps_types(self, node: NodeProto) -> bool:
+        """Bodies and sequences declare the types that they take."""
+        facts = self._graph.facts
+        return bool(bodies(node)) or not all(facts[name].elem_type for name in (*node.input, *node.output))
+
+    def _rewire(self, node: NodeProto) -> list[NodeProto]:
+        """Returns the Casts that follow the node."""
+        after, keeps_types = [], self._keeps_types(node)
+        computes = not keeps_types and not is_op(node, "Cast") and any(name in self._types for name in node.input)
+        if keeps_types:
+            node.input[:] = [self._narrow.get(name, name) for name in node.input]
+        for slot, name in enumerate(node.output):
+            if name not in self._types:
+                continue
+            if not computes:
+                node.output[slot] = self._narrow[name]
+                after.append(self._up(name))
+            elif (self._rounds and not is_op(node, *MOVING)) or name in self._graph.outputs:
+                node.output[slot] = self._fresh(f"{name}/exact")
+                after += [self._down(node.output[slot], name), self._up(name)]
+            elif name in self._needed_narrow:
+                after.append(self._down(name, name))
+        return after
+
+    def _down(self, source: str, name: str) -> NodeProto:
+        return _cast(source, self._narrow[name], self._types[name])
+
+    def _up(self, name: str) -> NodeProto:
+        return _cast(self._narrow[name], name, TensorProto.FLOAT)
+
+    def _fresh(self, hint: str) -> str:
+        self._taken.add(name := unused_name(hint, self._taken))
+        return name
+
+
+def _cast(source: str, result: str, elem_type: int) -> NodeProto:
+    return helper.make_node("Cast", [source], [result], to=elem_type)

@@ -1,0 +1,41 @@
+"""The comparisons of steps on disk, so that a resumed run need not make them again."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import pickle
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+from trtbisect.files import write_json
+from trtbisect.results.measure import Comparison, Gap
+from trtbisect.results.step_check import compare_rewrite
+from trtbisect.results.varied_inputs import Inputs
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.runtime import Runtime
+from trtbisect.version import VERSION
+
+
+class StepComparisons:
+    def __init__(self, runtime: Runtime, given: Sequence[Inputs], cache: Path) -> None:
+        self._runtime, self.given, self._cache = runtime, given, cache
+        self._context = hashlib.sha256(pickle.dumps((VERSION, given))).hexdigest()
+        self._known: dict[str, Comparison] = {}
+        with suppress(OSError, ValueError, TypeError, AttributeError):  # It is only a cache.
+            for key, (gaps, reason) in json.loads(cache.read_bytes()).items():
+                self._known[key] = Comparison({name: Gap(*gap) for name, gap in gaps.items()}, reason=reason)
+
+    def between(self, before: Candidate, after: Candidate, *, to_the_end: bool = False) -> Comparison:
+        key = hashlib.sha256(repr((self._context, before.digest, after.digest, to_the_end)).encode()).hexdigest()
+        if key not in self._known:
+            found = compare_rewrite(self._runtime, before.graph, after.graph, self.given, to_the_end=to_the_end)
+            self._known[key] = found
+            write_json(self._cache, {key: _plain(known) for key, known in self._known.items()})
+        return self._known[key]
+
+
+def _plain(comparison: Comparison) -> list[object]:
+    return [{name: astuple(gap) for name, gap in comparison.gaps.items()}, comparison.reason]

@@ -1,0 +1,34 @@
+"""How far an output may be from the original's, when the user does not say."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_nodes, is_op
+
+ROUNDING: dict[int, float] = {TensorProto.FLOAT: 1e-4, TensorProto.FLOAT16: 2e-2, TensorProto.BFLOAT16: 1e-1}
+"""Relative to an output's largest value, since sums in another order differ in proportion to their largest terms."""
+
+
+def tolerance_for(elem_types: Iterable[int | None]) -> float:
+    """That of the narrowest of these types."""
+    return max((ROUNDING[kind] for kind in elem_types if kind in ROUNDING), default=ROUNDING[TensorProto.FLOAT])
+
+
+def tolerance_of(graph: Graph, name: str) -> float:
+    """By the types that this tensor is computed from."""
+    names = graph.ancestors([name])
+    nodes = all_nodes(graph.nodes[graph.producer[one]] for one in names if one in graph.producer)
+    inner = {output for node in nodes for output in node.output}
+    return tolerance_for(graph.facts[one].elem_type for one in names | inner)
+
+
+def usual_tolerance(graph: Graph) -> float:
+    """By the type that most of the model's nodes compute in."""
+    results = (name for node in all_nodes(graph.nodes) if not is_op(node, "Cast", "Constant") for name in node.output)
+    counts = Counter(kind for name in results if (kind := graph.facts[name].elem_type) in ROUNDING)
+    return tolerance_for(kind for kind, _ in counts.most_common(1))

@@ -1,0 +1,125 @@
+"""What the original model gives for a set of inputs, and how far other results are from that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+from onnx import helper
+
+from trtbisect.graph.cut import exposing
+from trtbisect.graph.index import Graph
+from trtbisect.graph.weights import Array
+from trtbisect.results.measure import Comparison, Gap, deviation, is_integer
+from trtbisect.results.pieces import with_piece_numbers
+from trtbisect.results.rounding import unrounded
+from trtbisect.results.tolerance import tolerance_of
+from trtbisect.results.varied_inputs import Inputs
+from trtbisect.trials.runtime import Run, Runtime
+
+_NOISE_MARGIN = 8
+_SECONDS = 900
+_GIVE_INPUTS = "Give real ones with --load-inputs."
+
+
+class Truth:
+    """The model's outputs are compared, and the `watched` tensors. Those in `also` are only handed back."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        graph: Graph,
+        watched: Iterable[str] = (),
+        also: Iterable[str] = (),
+        within: Graph | None = None,
+    ) -> None:
+        """`within` is the model that this one is a part of, and whose types set the tolerances."""
+        self._runtime, self._graph = runtime, graph
+        self.tolerances = {name: tolerance_of(within or graph, name) for name in (*graph.outputs, *watched)}
+        numbered, self._pieces = with_piece_numbers(graph)
+        self._running = exposing(unrounded(numbered), [*self.tolerances, *also])
+
+    def run(self, inputs: Inputs) -> Run:
+        return run_on(self._runtime, self._running, inputs)
+
+    def compare(
+        self,
+        inputs: Inputs,
+        expected: Run,
+        actual: Mapping[str, Array],
+        tolerances: Mapping[str, float] | None = None,
+        excuses: bool = True,
+    ) -> Comparison:
+        """With `excuses`, a set proves nothing where the original itself magnifies a rounding error as much."""
+        if reason := why_unusable(expected, self.tolerances):
+            return Comparison(reason=reason)
+        tolerances = tolerances or self.tolerances
+        found = self._gaps(expected.outputs, actual, tolerances)
+        if found.passed:
+            return found
+        if not self._gaps(expected.outputs, self.run(inputs).outputs, tolerances).passed:
+            return Comparison(reason="your model gives other results in each run. Export it without random nodes.")
+        if excuses:
+            noise = self._gaps(expected.outputs, self.run(_nudged(inputs)).outputs, tolerances).gaps
+            beyond = {name: gap.deviation for name, gap in found.gaps.items() if gap.excess > 1}
+            if all(gap <= _NOISE_MARGIN * noise[name].deviation < math.inf for name, gap in beyond.items()):
+                return Comparison(reason=f"your model is unstable on our random inputs. {_GIVE_INPUTS}")
+        return found
+
+    def _gaps(self, expected: Inputs, actual: Mapping[str, Array], tolerances: Mapping[str, float]) -> Comparison:
+        compared = {name: expected[name] for name in tolerances}
+        if any(np.isnan(values).any() for values in floats_among(compared).values()):
+            # An integer that was cast from NaN can have any value.
+            compared = {name: values for name, values in compared.items() if not is_integer(values)}
+        return Comparison(
+            {
+                name: Gap(
+                    deviation(values, actual.get(name), expected.get(self._pieces.get(name, ""))),
+                    0 if is_integer(values) else tolerances[name],
+                    name in self._graph.outputs,
+                )
+                for name, values in compared.items()
+            }
+        )
+
+
+def run_on(runtime: Runtime, graph: Graph, values: Mapping[str, Array], anyhow: bool = True) -> Run:
+    """On those of the values that the model takes, in the types in which it takes them. They are handed back too."""
+    feeds = {}
+    for name in graph.inputs.keys() & values.keys():
+        elem_type = graph.inputs[name].type.tensor_type.elem_type
+        feeds[name] = (
+            np.asarray(values[name], helper.tensor_dtype_to_np_dtype(elem_type)) if elem_type else values[name]
+        )
+    run = runtime.run(graph, feeds, timeout=_SECONDS, anyhow=anyhow)
+    return run if run.error else replace(run, outputs=feeds | run.outputs)
+
+
+def why_unusable(expected: Run, names: Iterable[str]) -> str:
+    """Empty if there is something to compare with."""
+    if not expected.loaded:
+        return f"onnxruntime cannot load your model ({expected.reason}). Compare the engine with your source model."
+    if not expected.finished:
+        return f"{expected.reason}. Give smaller inputs with --load-inputs."
+    if expected.error:
+        return f"onnxruntime rejects our random inputs ({expected.reason}). {_GIVE_INPUTS}"
+    results = {name: expected.outputs[name] for name in names}
+    floats = floats_among(results)
+    if len(floats) == len(results) and not any(np.isfinite(values).any() for values in floats.values()):
+        return f"your model gives only NaN, Inf or empty results on these inputs. {_GIVE_INPUTS}"
+    return ""
+
+
+def floats_among(values: Mapping[str, Array]) -> Inputs:
+    return {name: it for name, it in values.items() if isinstance(it, np.ndarray) and it.dtype.kind == "f"}
+
+
+def _nudged(inputs: Inputs) -> Inputs:
+    """By two steps of fp32, in which the truth is computed."""
+    random, step = np.random.default_rng(1), 2 * np.finfo(np.float32).eps
+    return inputs | {
+        name: values * (1 + step * random.choice([-1, 1], values.shape))
+        for name, values in floats_among(inputs).items()
+    }

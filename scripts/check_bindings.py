@@ -152,7 +152,8 @@ def exercise(module: str) -> None:
                 settings = replace(settings, fp16=False, bf16=False)
             session.load_plugins(python.worker_settings(settings))
             for goal, trt.shape_tensors in (("build", False), ("build", True), ("tensors", False)):
-                serve.attempt(session, goal, "model.onnx", python.worker_settings(settings))
+                request = {"goal": goal, "model": "model.onnx", "settings": python.worker_settings(settings)}
+                (serve.build if goal == "build" else serve.parse)(session, request)
     print(f"{toolchain.name}: {len(trt.used)} names fit. Refused as input: {' '.join(refused) or 'nothing'}")
 
 

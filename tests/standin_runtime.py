@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from trtbisect.builders.base import Builder, Ending, Outcome, Toolchain
+from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Toolchain
 from trtbisect.builders.worker.arrays import ELEMENTS
 from trtbisect.results.tensors import load_npz, save_npz
 
@@ -21,7 +21,7 @@ def run_model(model, inputs):
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
 
 
-def run_in_fp16(model, inputs, everywhere):
+def run_in_fp16(model, inputs, everywhere, pinned=()):
     """Node by node, so that each fp16 result is stored as one. `everywhere` rounds the fp32 results to fp16 too."""
     values = {**inputs, **{tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}}
     for node in model.graph.node:
@@ -38,7 +38,7 @@ def run_in_fp16(model, inputs, everywhere):
         one = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
         for name, result in run_model(one, feeds).items():
             with np.errstate(over="ignore"):
-                rounded = everywhere and result.dtype == np.float32
+                rounded = everywhere and dict(pinned).get(node.name) != "fp32" and result.dtype == np.float32
                 values[name] = result.astype(np.float16).astype(np.float32) if rounded else result
     return {output.name: values[output.name] for output in model.graph.output}
 
@@ -48,10 +48,10 @@ class OnnxRuntimeBuilder(Builder):
 
     def __init__(self, strongly_typed=False, fault=lambda model, inputs: None):
         self._strongly_typed, self._fault = strongly_typed, fault
-        self.requests = []
+        self.requests, self.milliseconds = [], 1.5
 
     def toolchain(self):
-        return Toolchain("Stand-in", "1", ("python",), self._strongly_typed, python="3")
+        return Toolchain("Stand-in", "1", ("python",), self._strongly_typed, (Gpu("none", 80, 1),), python="3")
 
     def accept(self, settings):
         return settings, []
@@ -61,16 +61,22 @@ class OnnxRuntimeBuilder(Builder):
 
     def build(self, request, cancel=None):
         self.requests.append(request)
+        if request.engine:
+            request.engine.write_text(f"engine {len(self.requests)}")
         if request.goal != "run":
             return Outcome(Ending.PASSED, "build", "", 0.1)
         model = onnx.load(request.model)
-        inputs = load_npz(request.inputs) if request.inputs else None
-        if fault := self._fault(model, inputs):
-            return Outcome(Ending.FAILED, fault[0], f"[E] {fault[1]}\n", 0.1)
-        if request.outputs:
-            save_npz(request.outputs, run_in_fp16(model, inputs, request.settings.fp16))
+        for files in request.runs or [None]:
+            inputs = load_npz(files.inputs) if files else None
+            if fault := self._fault(model, inputs):
+                return Outcome(Ending.FAILED, fault[0], f"[E] {fault[1]}\n", 0.1)
+            if files and files.outputs:
+                save_npz(files.outputs, self.compute(model, inputs, request.settings))
         noise = "[TRT] [E] Error Code: 9: Skipping tactic 0x1 due to exception Cask convolution execution\n"
-        return Outcome(Ending.PASSED, "run", noise, 0.1)
+        return Outcome(Ending.PASSED, "run", noise, 0.1, milliseconds=self.milliseconds if request.timed else None)
+
+    def compute(self, model, inputs, settings):
+        return run_in_fp16(model, inputs, settings.fp16, dict(settings.layer_precisions))
 
 
 class ChoosingBuilder(OnnxRuntimeBuilder):

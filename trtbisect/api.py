@@ -136,17 +136,19 @@ def fix(
     anonymize: bool = False,
     dims: Dims = (),
     tolerance: float | None = None,
+    run: bool = True,
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Does what `trtbisect fix MODEL FLAGS` does, with arguments as those of `reduce`.
 
-    `freeze` maps the names of inputs to their values, or lists them as "NAME=V,V".
+    `freeze` maps the names of inputs to their values, or lists them as "NAME=V,V". `run=False` is --no-run.
     """
     if isinstance(freeze, Mapping):
         import numpy as np
 
         freeze = [f"{name}={','.join(map(str, np.ravel(values).tolist()))}" for name, values in freeze.items()]
-    path = model_path(model, parsed := _parsed(flags, Recipient.of(trtexec, check, ssh)))
+    recipient = Recipient.of(trtexec, check, ssh)._replace(saves_engine=not check)
+    path = model_path(model, parsed := _parsed(flags, recipient))
     options = Options(
         path,
         parsed,
@@ -168,6 +170,7 @@ def fix(
         split=split,
         dims=_dim_flags(dims),
         tolerance=tolerance,
+        no_run=not run,
     )
     meter, builder = Meter(budget, progress), _builder_for(options)
     with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:

@@ -132,6 +132,8 @@ class SavedStage:
     settings: Settings | None
     """None if it runs in onnxruntime."""
     nodes: int
+    engine: str | None = None
+    """Where --saveEngine put it."""
 
 
 @dataclass(frozen=True)

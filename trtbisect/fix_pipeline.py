@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-
-from onnx import TensorProto
+from dataclasses import replace
 
 from trtbisect.builders.base import Builder
 from trtbisect.diagnosis.model_check import ModelCheck
@@ -12,13 +11,12 @@ from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import Json
 from trtbisect.findings import Checked, Findings, FixStep, Obstacle, Repaired, SavedStage
 from trtbisect.fixes.chain_check import misfits
-from trtbisect.fixes.delivery import checked, fp32_nodes
+from trtbisect.fixes.delivery import checked, deciding, fp32_nodes
+from trtbisect.fixes.final_build import FinalBuilds
 from trtbisect.fixes.loop import Repair
 from trtbisect.fixes.obstacles import wrong_results
 from trtbisect.fixes.staging import NoVerdict, Staging
 from trtbisect.graph.freeze import frozen
-from trtbisect.graph.index import Graph
-from trtbisect.graph.protos import all_nodes, is_op
 from trtbisect.graph.unsigned_weights import with_unsigned_weights
 from trtbisect.opening import open_job
 from trtbisect.options import Options
@@ -35,7 +33,6 @@ from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter, OutOfTime
 from trtbisect.trials.runtime import Runtime
 
-_MISREAD = "TensorRT may read this model's uint8 Q/DQ as int8, with only a warning. Check the engine with --accuracy."
 _SATURATES = (
     "The results were compared in exact integer arithmetic. On an x86 processor without VNNI, onnxruntime's own "
     "products of uint8 and int8 saturate, and there the original gives other results."
@@ -76,12 +73,14 @@ class FixPipeline:
         options, result = self._options, self._result
         opened = open_job(options, self._builder, self._meter, self._folder, self._findings, stack)
         trials, self._findings.original = opened.isolation.trials, opened.source
-        original = self._with_frozen_inputs(opened.source, opened.frozen)
+        original = self._with_frozen_inputs(replace(opened.source, drops_casts=True), opened.frozen)
         if options.anonymize:
             self._note(_NOT_ANONYMOUS)
         if not trials.journal.is_empty():
             opened.isolation.machine.require_healthy()
-        staging = Staging(opened.isolation, self._folder.work / "result")
+        keeps_engines = bool(options.flags.save_engine)
+        final_builds = FinalBuilds(opened.isolation, self._folder.work / "engines", not options.no_run, keeps_engines)
+        staging = Staging(opened.isolation, final_builds, self._folder.work / "result")
         comparisons = StepComparisons(trials.runtime, opened.given, self._folder.private / "comparisons.json")
         self._repair = repair = Repair(original, staging, comparisons, result, options.approximate, options.split)
         with self._meter.during("checking"):
@@ -96,8 +95,6 @@ class FixPipeline:
             self._note(note)
         if rounds(staging.stages(repair.case)):
             result.fp32_nodes = fp32_nodes(repair.case, result.steps, repair.accuracy_steps)
-        if builds and _quantizes_to_uint8(repair.case.graph):
-            self._note(_MISREAD)
         if result.steps and with_unsigned_weights(original.graph) is not original.graph.model:
             self._note(_SATURATES)
         self._conclude(repair, judge, builds)
@@ -138,13 +135,17 @@ class FixPipeline:
                 result.stages = [SavedStage(str(options.model.absolute()), built.settings, built.graph.node_count)]
             else:
                 result.stages = staging.deliver(repair.case, self._folder.root)
+            self._save_engines(repair)
             result.status = "builds" if needs_nothing else "split" if result.remaining else "fixed"
 
     def _compare(self, repair: Repair, judge: Judge) -> Comparison:
         stages, trials = repair.staging.stages(repair.case), repair.staging.isolation.trials
         with self._meter.during("comparing"):
-            comparison = judge.compare(stages)
-            self._result.checked = checked(judge, stages, comparison, judge.default_tolerances(stages))
+            on_cpu, verdict = judge.compare(stages), repair.verdict
+            on_engine = verdict.comparison if verdict else Comparison()
+            comparison = deciding(stages, on_cpu, on_engine)
+            self._result.checked = checked(judge, stages, comparison, on_engine, repair.staging.builds.why_not_run)
+            self._result.milliseconds = verdict.chain.milliseconds if verdict else None
             searches = sorted(repair.accuracy_steps, key=lambda search: search.step is None)
             if searches and (choice := searches[0].choice):
                 before, after = trials.lowered(searches[0].before), trials.lowered(repair.case)
@@ -159,9 +160,26 @@ class FixPipeline:
         if comparison.passed is not False or self._options.approximate:
             return None
         advice = "Each step alone keeps the results, but all of them together do not."
-        if rounds(repair.staging.stages(repair.case)):
+        if comparison.runner == "engine":
+            advice = "The results are right in onnxruntime and wrong on the engine, and no single part shows the error."
+        elif rounds(repair.staging.stages(repair.case)):
             advice = "No choice of nodes in fp32 was found that helps. Try it without --fp16 and --bf16."
         return wrong_results(comparison, "unknown", advice)
+
+    def _save_engines(self, repair: Repair) -> None:
+        """Those of a split get the numbers of their stages."""
+        pieces, target = repair.staging.pieces(repair.case), self._options.flags.save_engine
+        for number, piece in enumerate(pieces):
+            if target and piece.in_tensorrt:
+                path = target.with_stem(f"{target.stem}.{number + 1}") if len(pieces) > 1 else target
+                try:
+                    repair.staging.builds.save_engine(piece.built, path)
+                except OSError as error:
+                    self._note(f"{path} cannot be written ({error.strerror}), so the engine is in the output folder.")
+                    repair.staging.builds.save_engine(
+                        piece.built, path := self._options.output / f"{number + 1}.engine"
+                    )
+                self._result.stages[number] = replace(self._result.stages[number], engine=str(path))
 
     def _with_frozen_inputs(self, source: Candidate, values: Inputs) -> Candidate:
         for name, array in values.items():
@@ -237,8 +255,3 @@ class FixPipeline:
         if self._findings.toolchain:
             self._findings.toolchain = self._builder.toolchain()  # Some warnings appear only after a build.
         return write_fix_report(self._findings, self._result, self._meter, self._folder)
-
-
-def _quantizes_to_uint8(graph: Graph) -> bool:
-    quantized = (node.output[0] for node in all_nodes(graph.nodes) if is_op(node, "QuantizeLinear"))
-    return any(graph.facts[name].elem_type == TensorProto.UINT8 for name in quantized)

@@ -44,6 +44,7 @@ class Options:
     ssh: str | None = None
     dims: tuple[str, ...] = ()
     tolerance: float | None = None
+    no_run: bool = False
 
     def __post_init__(self) -> None:
         for flag in ("timeout", "budget", "jobs", "repeat"):
@@ -53,6 +54,9 @@ class Options:
         if self.tolerance is not None and not 0 <= self.tolerance < float("inf"):
             raise InputError(f"--tolerance must be a number from 0 up, such as 0.02 for 2%, not {self.tolerance}")
         self._check_running()
+        engine = self.flags.save_engine
+        if engine and (engine.is_dir() or engine.suffix == ".onnx" or engine.resolve() == self.model.resolve()):
+            raise InputError(f"--saveEngine={engine} is a folder or a model; give a file such as model.engine")
 
     @property
     def goal(self) -> Goal:
@@ -76,9 +80,5 @@ class Options:
             return
         if self.check:
             raise InputError("--check runs only your command; run and compare in it, and remove --run and --accuracy")
-        if self.trtexec and (self.accuracy or self.load_inputs):
-            raise InputError("--accuracy and --load-inputs need TensorRT's Python bindings; use --python")
-        if self.accuracy and (self.flags.settings.strip_weights or self.flags.settings.strip_all_weights):
-            raise InputError("an engine without its weights has no results to compare; remove --stripWeights")
         if self.anonymize and self.accuracy:
             raise InputError("the repro of a mismatch holds real weights and values; remove --anonymize")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from trtbisect.builders.base import Builder
 from trtbisect.builders.process import last_line
@@ -14,6 +15,7 @@ from trtbisect.diagnosis.precision_check import check_precision, precision_of
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.files import Json
 from trtbisect.findings import Findings
+from trtbisect.graph.samples import sample_inputs
 from trtbisect.isolate.baseline import blamed_part, build_whole
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.isolate.machine_check import MachineCheck
@@ -26,10 +28,15 @@ from trtbisect.report.labels import named_nodes
 from trtbisect.report.results import Results
 from trtbisect.text import counted
 from trtbisect.trials.canaries import require_sound_machine
-from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.candidate import Built, Candidate
 from trtbisect.trials.head_start import HeadStart
+from trtbisect.trials.lowering import chooses_precisions
 from trtbisect.trials.meter import Meter, OutOfTime
+from trtbisect.trials.scheduler import Trials
 from trtbisect.trials.verdict import ANY_FAILURE, Trial
+
+if TYPE_CHECKING:
+    from trtbisect.fixes.rounding_fault import RoundingFault
 
 _OUT_OF_TIME = "The budget ran out after the repro was confirmed. The same command resumes with the rest."
 
@@ -40,6 +47,7 @@ class Pipeline:
         self._head_start = head_start
         self._findings = Findings(options.model, options.flags.settings, options.timeout, notes=[*options.flags.notes])
         self._note = self._findings.notes.append
+        self._rounding: RoundingFault | None = None
         self._results = Results(folder, self._findings, meter, builder.toolchain)
 
     def run(self) -> Json:
@@ -83,50 +91,80 @@ class Pipeline:
         if repro:
             self._conclude(opened, original, repro)
 
-    def _reduce(self, opened: Opened, original: Candidate) -> Repro | None:
+    def _reduce(self, opened: Opened, original: Built) -> Repro | None:
         findings, isolation, machine = self._findings, opened.isolation, opened.isolation.machine
         start, baseline = self._first_failing_baseline(opened, original)
         findings.failure = baseline.machine_fault or ANY_FAILURE.met_by(baseline)
         require_sound_machine(baseline)
         if not (failure := findings.failure):
             self._conclude_without_failure(baseline, machine)
+            self._warn_of_misreads(isolation.trials, original, original if baseline.outcome.passed else None)
             return None
         machine.suspect(failure)
         if failure.kind in ("cuda-fault", "gpu-memory"):
             self._examine_machine()
 
+        if self._rounding:
+            start, baseline = self._from_rounding(self._rounding, isolation, original) or (start, baseline)
+
         def on_improvement(repro: Repro) -> None:
             machine.control(repro)
             self._results.checkpoint(repro)
 
-        self._results.checkpoint(Repro(start, failure))
+        self._results.checkpoint(Repro(start, baseline.failure or failure))
         repro = isolation.isolate(start, baseline, on_improvement, self._results.save_case)
         machine.require_healthy(failure)
         # A crash or a hang names its layer only in a verbose log, and the repro's always is one.
         findings.failure = replace(failure, layer=failure.layer or repro.failure.layer)
         return repro
 
-    def _first_failing_baseline(self, opened: Opened, original: Candidate) -> tuple[Candidate, Trial]:
+    def _first_failing_baseline(self, opened: Opened, original: Built) -> tuple[Candidate, Trial]:
         """Where engines are run, on each of the user's sets of inputs in turn."""
         options, trials = self._options, opened.isolation.trials
-        if options.goal == "build" or options.trtexec:
+        if options.goal == "build" or (options.trtexec and not (options.accuracy or opened.given)):
             return self._baseline(opened.isolation, original)
+        from trtbisect import wrong_results
+        from trtbisect.fixes.rounding_fault import rounding_fault
         from trtbisect.results.engine_run import EngineRun
 
-        for number, inputs in enumerate(opened.given or [{}], 1):
-            trials.engine_check = check = EngineRun(self._builder, options, original, trials.runtime, inputs)
-            self._results.save_values = check.save_values
+        limits, sets = wrong_results.limits_of(options, original), opened.given or [sample_inputs(original.graph)]
+        for number, inputs in enumerate(sets, 1):
+            trials.engine_check = check = EngineRun(self._builder, original, trials.runtime, inputs, limits)
             start, trial = self._baseline(opened.isolation, original)
             if not trial.outcome.passed:
-                if len(opened.given) > 1:
-                    self._note(
-                        f"Set {number} of the {len(opened.given)} in {options.load_inputs} is the first to fail."
-                    )
+                if len(sets) > 1:
+                    self._note(f"Set {number} of the {len(sets)} in {options.load_inputs} is the first to fail.")
+                sets = [inputs, *(other for other in sets if other is not inputs)]
                 break
+        trials.engine_check = check = check.for_an_error_of(trial.outcome.deviation)
+        self._results.save_values = check.save_values
         self._findings.notes += check.notes
+        may_be_luck = trial.outcome.passed and chooses_precisions(original.settings, trials.toolchain)
+        if limits and (may_be_luck or trial.outcome.stage == "accuracy"):
+            self._rounding = rounding_fault(trials, opened.source, sets, trial.outcome.deviation)
+        if self._rounding and may_be_luck:
+            self._note(wrong_results.lucky_engine_note(self._rounding))
         return start, trial
 
-    def _baseline(self, isolation: Isolation, original: Candidate) -> tuple[Candidate, Trial]:
+    def _from_rounding(
+        self, rounding: RoundingFault, isolation: Isolation, original: Built
+    ) -> tuple[Candidate, Trial] | None:
+        """The CPU has found the cause and the cure, so the workaround comes before the reduction."""
+        from trtbisect import wrong_results
+
+        self._results.make_room()
+        if self._options.workarounds:
+            wrong_results.verify_cure(rounding, self._findings, isolation.trials, self._folder, isolation.repeats)
+        with self._meter.during("blame"):
+            return wrong_results.failing_part(rounding, isolation.trials, original)
+
+    def _warn_of_misreads(self, trials: Trials, original: Built, parsed: Built | None) -> None:
+        from trtbisect.wrong_results import misread_notes
+
+        with self._keeping_the_repro("the search for misread nodes"):
+            self._findings.notes += misread_notes(trials, original, parsed, not self._options.anonymize)
+
+    def _baseline(self, isolation: Isolation, original: Built) -> tuple[Candidate, Trial]:
         with self._meter.during("baseline"):
             if logged := self._options.logged_failure:
                 if found := blamed_part(isolation.trials, original, logged):
@@ -151,7 +189,7 @@ class Pipeline:
             findings.status, findings.failure = "builds", baseline.failure
             self._note("The command did fail, but not in the way that --fail-regex or --fail-code says.")
 
-    def _conclude(self, opened: Opened, original: Candidate, repro: Repro) -> None:
+    def _conclude(self, opened: Opened, original: Built, repro: Repro) -> None:
         findings, trials = self._findings, opened.isolation.trials
         if not repro.confirmed:
             self._note("The repro did not fail the same way in a fresh process, so do not rely on it.")
@@ -168,11 +206,12 @@ class Pipeline:
         else:
             self._follow_up(opened, original, repro)
 
-    def _follow_up(self, opened: Opened, original: Candidate, repro: Repro) -> None:
+    def _follow_up(self, opened: Opened, original: Built, repro: Repro) -> None:
         from trtbisect.diagnosis.attribution import attribute
         from trtbisect.fixes.diagnose import diagnose
         from trtbisect.results.judge import Judge
         from trtbisect.sharing.bundle import write_bundle
+        from trtbisect.wrong_results import blame_for
 
         options, findings, isolation = self._options, self._findings, opened.isolation
 
@@ -188,7 +227,7 @@ class Pipeline:
                 search = other_faults(isolation, original, repro, self._results.save_case, self._note, list_places)
                 for number, other in search:
                     self._results.record(other, number)
-        if options.workarounds:
+        if options.workarounds and not (self._rounding and findings.diagnosis):
             with self._keeping_the_repro("the search for workarounds"):
                 diagnose(
                     findings, isolation, self._folder, Judge(isolation.trials.runtime, opened.source, opened.given)
@@ -203,6 +242,12 @@ class Pipeline:
                 advise(repro.failure, repro=repro.case, cured_by_limits=is_cured, fails_any_model=fails_any_model),
                 *(advise(other.failure, repro=other.case) for other in findings.other_faults),
             ]
+            if self._rounding:
+                findings.attributions[0] = blame_for(self._rounding)
+        is_about_shapes = repro.failure.kind in ("shape", "mismatch") or repro.failure.stage == "parse"
+        self._warn_of_misreads(
+            isolation.trials, original, isolation.trials.lowered(repro.case) if is_about_shapes else None
+        )
         with self._meter.during("report"):
             write_bundle(findings, self._folder, isolation.trials, anonymize=options.anonymize)
 

@@ -64,7 +64,7 @@ class ReleaseChange:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class VersionComparison:
     releases: list[ReleaseResult]
     changes: list[ReleaseChange]
     notes: list[str]
@@ -82,7 +82,7 @@ def compare_versions(
     output: Path | None = None,
     on_release: Callable[[ReleaseResult], None] | None = None,
     ssh: str | None = None,
-) -> Comparison:
+) -> VersionComparison:
     """Builds on one release at a time, so that none takes another's memory or counts against its time limit."""
     if timeout is not None and not 0 < timeout < 1e9:
         raise InputError(f"--timeout must be a positive number, not {timeout}")
@@ -105,7 +105,7 @@ def compare_versions(
         if all(release.status == "skipped" for release in releases):
             raise InputError(releases[0].cause)
         releases.sort(key=_order)
-    return Comparison(releases, changes_between(releases), notes)
+    return VersionComparison(releases, changes_between(releases), notes)
 
 
 def changes_between(releases: Sequence[ReleaseResult]) -> list[ReleaseChange]:

@@ -105,6 +105,16 @@ class Toolchain:
 
 
 @dataclass(frozen=True)
+class RunFiles:
+    """One run of an engine. Both are .npz files on the driver's machine."""
+
+    inputs: Path
+    outputs: Path | None = None
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of the dynamic inputs, as trtexec's --shapes takes them."""
+
+
+@dataclass(frozen=True)
 class Request:
     model: Path
     """An ONNX file; its external data, if any, is relative to its folder."""
@@ -116,10 +126,12 @@ class Request:
     verbose: bool = False
     fresh: bool = False
     """Use a process that has built nothing yet."""
-    inputs: Path | None = None
-    """For the goal "run": an .npz file of the values to run on, in place of the builder's own."""
-    outputs: Path | None = None
-    """For the goal "run": the .npz file to write the results to."""
+    runs: tuple[RunFiles, ...] = ()
+    """For the goal "run". Without any, the engine runs once on the builder's own values."""
+    timed: bool = False
+    """The first of the runs is repeated, to measure it."""
+    engine: Path | None = None
+    """Where to save the engine, on the driver's machine."""
     stops_early: bool = False
     """A build that is still running well after TIMING_BEGINS has passed."""
     timing_cache: Path | None = None
@@ -159,6 +171,10 @@ class Outcome:
     """The crashing library and offset, such as "libnvinfer.so.8+0x1a2b"."""
     exit_code: int | None = None
     engine_bytes: int | None = None
+    milliseconds: float | None = None
+    """The median time of a run on the GPU, if it was asked for."""
+    deviation: float | None = None
+    """How wrong the outputs are, at the stage "accuracy"."""
 
     @property
     def passed(self) -> bool:

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from trtbisect.builders import capacity
 from trtbisect.builders.process import Child, find_program
 
 WORKER_FOLDER = Path(__file__).with_name("worker")
+
+
+class Transfer:
+    """Gives a builder's process the driver's files, and takes its files back. On one machine they stay in place."""
+
+    def path_there(self, path: Path) -> str:
+        return os.path.abspath(path)
+
+    def send(self, path: Path) -> str:
+        return self.path_there(path)
+
+    def fetch(self, path: Path) -> None:
+        """Nothing happens if the process has not written it."""
 
 
 class Host:
@@ -26,6 +41,10 @@ class Host:
 
     def worker_script(self) -> str:
         return str(WORKER_FOLDER / "start.py")
+
+    @contextmanager
+    def transfer(self) -> Iterator[Transfer]:
+        yield Transfer()
 
     def usable_cores(self) -> int:
         return capacity.usable_cores()

@@ -53,10 +53,16 @@ class PythonBuilder(Builder):
         return accepted
 
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
-        output, reply = self._ask(request, request.goal, cancel)
+        with self._host.transfer() as files:
+            runs = [(files.send(run.inputs), run.outputs and files.path_there(run.outputs)) for run in request.runs]
+            engine = request.engine and files.path_there(request.engine)
+            output, reply = self._ask(request, request.goal, cancel, runs=runs, engine=engine, timed=request.timed)
+            for written in filter(None, [request.engine, *(run.outputs for run in request.runs)]):
+                files.fetch(written)
         if "passed" in reply:
             ending = Ending.PASSED if reply["passed"] else Ending.FAILED
-            return Outcome(ending, reply["stage"], output.log, output.seconds, engine_bytes=reply.get("engine_bytes"))
+            figures = {name: reply.get(name) for name in ("engine_bytes", "milliseconds")}
+            return Outcome(ending, reply["stage"], output.log, output.seconds, **figures)
         _, marked, after = output.log.rpartition(_STAGE)
         outcome = output.outcome(after.partition("\n")[0] if marked else "setup")
         crash = _CRASH.search(output.log, max(len(output.log) - 65536, 0)) if output.signal else None
@@ -90,7 +96,9 @@ class PythonBuilder(Builder):
     def close(self) -> None:
         self._pool.close()
 
-    def _ask(self, request: Request, goal: str, cancel: threading.Event | None) -> tuple[ChildOutput, WorkerMessage]:
+    def _ask(
+        self, request: Request, goal: str, cancel: threading.Event | None, **more: object
+    ) -> tuple[ChildOutput, WorkerMessage]:
         settings = request.settings
         plugins = (settings.static_plugins, settings.dynamic_plugins)
         worker = self._pool.take(settings.device, plugins if any(plugins) else None, request.fresh, cancel)
@@ -103,8 +111,7 @@ class PythonBuilder(Builder):
                 "model": os.path.abspath(request.model),
                 "settings": worker_settings(settings),
                 "verbose": request.verbose,
-                "inputs": request.inputs and os.path.abspath(request.inputs),
-                "outputs": request.outputs and os.path.abspath(request.outputs),
+                **more,
                 "timing_cache": request.timing_cache and os.path.abspath(request.timing_cache),
             }
             # Killing costs a new worker, so a build that nobody needs gets that long to end by itself.

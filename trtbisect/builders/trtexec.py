@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import tempfile
 import threading
 from dataclasses import replace
 from functools import cached_property
@@ -12,9 +13,10 @@ from pathlib import Path
 
 from trtbisect.builders import capacity
 from trtbisect.builders.abilities import Abilities, honour
-from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, Shortcut, Toolchain
-from trtbisect.builders.host import LOCAL, Host
+from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Request, RunFiles, Shortcut, Toolchain
+from trtbisect.builders.host import LOCAL, Host, Transfer
 from trtbisect.builders.process import Commands, last_line
+from trtbisect.builders.trtexec_files import convert_outputs, write_raw_inputs
 from trtbisect.builders.worker.facts import dotted_version
 from trtbisect.errors import EnvironmentFault, InputError, RefusedFlag
 from trtbisect.settings import FLAGS, Settings, releases
@@ -30,6 +32,9 @@ _DEVICE = re.compile(
 )
 _REFUSED_OPTION = re.compile(r"\[E\] (Unknown (?:option|tactic source|preview feature|memory pool): [^\r\n]*)")
 _UNLOADED_PLUGIN = re.compile(r"Unable to open library: [^\r\n]*|Could not load plugin library: [^\r\n]*")
+_MEDIAN = re.compile(r"GPU Compute Time: .*median = ([\d.e+-]+) ms")
+_SHAPE_FLAGS = ("--minShapes", "--optShapes", "--maxShapes", "--shapes", "--profile")
+_TO_LOAD = ("--staticPlugins", "--dynamicPlugins", "--device", "--useDLACore", "--versionCompatible")
 _BUILT = "Engine built in "
 # The first that a log has says how far trtexec got.
 _STAGE_MARKERS = (
@@ -85,10 +90,66 @@ class TrtexecBuilder(Builder):
     def build(self, request: Request, cancel: threading.Event | None = None) -> Outcome:
         if problem := releases.what_trtexec_cannot_say(request.settings, self.toolchain().version):
             return Outcome(Ending.NO_ANSWER, "setup", f"[E] {problem}\n", 0)
-        output = self._commands.run(self._command(request), request.timeout, cancel, request.enough)
+        if not (request.runs or request.engine):
+            return self._call(request, self._command(request), cancel)
+        with tempfile.TemporaryDirectory(prefix="trtbisect-") as folder, self._host.transfer() as files:
+            return self._build_with_files(request, Path(folder), files, cancel)
+
+    def _build_with_files(
+        self, request: Request, folder: Path, files: Transfer, cancel: threading.Event | None
+    ) -> Outcome:
+        """One call builds and does the first run. Each further run loads the saved engine."""
+        engine = files.path_there(request.engine or folder / "engine")
+        shapes = tuple(replace(shape, run=None) for shape in request.settings.shapes)
+        settings = replace(request.settings, shapes=shapes).passing_on(lambda word: name_of(word) != "--loadInputs")
+        request = replace(request, settings=settings)
+        command = [*self._command(request), f"--saveEngine={engine}"]
+        if request.runs:
+            outcome = self._run(request, command, request.runs[0], folder, files, cancel)
+        else:
+            outcome = self._call(request, command, cancel)
+        if request.engine:
+            files.fetch(request.engine)
+        if request.timed and (median := _MEDIAN.search(outcome.log)):
+            outcome = replace(outcome, milliseconds=float(median[1]))
+        to_load = replace(settings.only(lambda flag: flag.name in _TO_LOAD), passed_on=())
+        command = [self._program, f"--loadEngine={engine}", *spell_flags(to_load, self.toolchain().version)]
+        for run in request.runs[1:] if outcome.passed else ():
+            further = self._run(request, [*command, *self._one_iteration(command)], run, folder, files, cancel)
+            if not further.passed:
+                return further
+        return outcome
+
+    def _run(
+        self,
+        request: Request,
+        command: list[str],
+        run: RunFiles,
+        folder: Path,
+        files: Transfer,
+        cancel: threading.Event | None,
+    ) -> Outcome:
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        raw = write_raw_inputs(run.inputs, folder, request.settings, release_of(self.toolchain().version))
+        lists = {
+            "--loadInputs": [f"'{name}':{files.send(path)}" for name, path in raw.items()],
+            "--shapes": [f"'{name}':{'x'.join(map(str, dims))}" for name, dims in run.shapes.items() if dims],
+            "--exportOutput": [files.path_there(exported := folder / "outputs.json")],
+        }
+        outcome = self._call(
+            request, [*command, *(f"{flag}={','.join(it)}" for flag, it in lists.items() if it)], cancel
+        )
+        files.fetch(exported)
+        if run.outputs and exported.exists():
+            convert_outputs(exported, run.outputs)
+        return outcome
+
+    def _call(self, request: Request, command: list[str], cancel: threading.Event | None) -> Outcome:
+        output = self._commands.run(command, request.timeout, cancel, request.enough)
         log = output.log
         if "Static model does not take explicit shapes" in log and request.settings.shapes:
-            return self.build(replace(request, settings=replace(request.settings, shapes=())), cancel)
+            static = [word for word in command if name_of(word) not in _SHAPE_FLAGS]
+            return self._call(replace(request, settings=replace(request.settings, shapes=())), static, cancel)
         if refused := _REFUSED_OPTION.search(log):
             raise RefusedFlag(f"{self._program} refuses a flag: {refused[1].strip()}. Remove it, or use --python.")
         if output.exit_code != 0 and (unloaded := _UNLOADED_PLUGIN.search(log)):
@@ -138,12 +199,15 @@ class TrtexecBuilder(Builder):
     def _command(self, request: Request) -> list[str]:
         spelled = spell_flags(request.settings, self.toolchain().version)
         flags = releases.as_written(request.settings, spelled, self._flags.__contains__)
-        if request.goal == "run":
-            unset = self._flags - set(map(name_of, flags))
-            flags += [flag for flag in ("--iterations=1", "--duration=0", "--warmUp=0") if name_of(flag) in unset]
-        else:
+        if request.goal != "run":
             flags += [flag for flag in STOPS_AFTER_BUILDING if flag in self._flags][:1]
+        elif not request.timed:
+            flags += self._one_iteration(flags)
         return [self._program, f"--onnx={os.path.abspath(request.model)}", *flags, *["--verbose"] * request.verbose]
+
+    def _one_iteration(self, flags: list[str]) -> list[str]:
+        unset = self._flags - set(map(name_of, flags))
+        return [flag for flag in ("--iterations=1", "--duration=0", "--warmUp=0") if name_of(flag) in unset]
 
     def _read_help(self) -> Toolchain:
         output = self._commands.run([self._program, "--help"], _HELP_TIMEOUT)

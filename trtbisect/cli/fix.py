@@ -36,6 +36,7 @@ def fix(
         float | None,
         typer.Option(metavar="X", help="The largest difference, such as 0.02 for 2%. [default: by the precision]"),
     ] = None,
+    no_run: Annotated[bool, typer.Option("--no-run", help="Do not run the engine, even if there is a GPU.")] = False,
     load_inputs: main.LoadInputs = None,
     dim: main.Dim = None,
     python: main.Python = None,
@@ -62,6 +63,7 @@ def fix(
             approximate=approximate,
             split=split,
             tolerance=tolerance,
+            run=not no_run,
             dims=dim or (),
             load_inputs=load_inputs,
             python=python,
@@ -102,11 +104,15 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         yield "No cure", "\n".join([left["inventory"], *_details(left)])
     if fix["stages"] or fix["partial"]:
         yield "Results", fix["checked"]["summary"]
+    if fix["milliseconds"] is not None:
+        yield "Time", f"{fix['milliseconds']:.3g} ms on the GPU for one run, on the first set of inputs."
     for number, stage in enumerate(fix["stages"], 1):
         model = folder / stage["model"]
         how = f"{model}, in onnxruntime ({counted(stage['nodes'], 'node')})"
         label = f"Stage {number}" if len(fix["stages"]) > 1 else "Build"
         yield label, command(report, model, stage["trtexec_flags"]) if stage["runs_on"] == "tensorrt" else how
+        if stage["engine"]:
+            yield "Engine", stage["engine"]
     for obstacle in fix["remaining"]:
         names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" if obstacle["nodes"] else ""
         yield "Remains", "\n".join([obstacle["inventory"] + names, *_details(obstacle)])

@@ -15,7 +15,7 @@ from trtbisect.cli.rows import print_rows
 from trtbisect.settings.parse import Recipient, parse_flags
 
 if TYPE_CHECKING:
-    from trtbisect.versions import Comparison, ReleaseResult
+    from trtbisect.versions import ReleaseResult, VersionComparison
 
 _VERBS = {"broke": "broke it", "fixed": "fixed it", "another cause": "fails for another cause"}
 
@@ -51,7 +51,7 @@ def versions(
     raise typer.Exit(0 if any(release.answered for release in comparison.releases) else 4)
 
 
-def _headline(comparison: Comparison) -> str:
+def _headline(comparison: VersionComparison) -> str:
     lines = [
         f"{change.product} {change.version} {_VERBS[change.kind]} (compared with {change.before})."
         for change in comparison.changes
@@ -60,7 +60,7 @@ def _headline(comparison: Comparison) -> str:
     return "\n".join(lines) or ("No change between releases of one product." if answered else "No release answered.")
 
 
-def _rows(comparison: Comparison) -> Iterator[tuple[str, str]]:
+def _rows(comparison: VersionComparison) -> Iterator[tuple[str, str]]:
     for release in comparison.releases:
         title = f"{release.name} ({release.command})" if release.version else release.name
         yield release.status, "\n".join(filter(None, [title, release.cause]))

@@ -28,6 +28,8 @@ def attribute(
 ) -> Attribution:
     """`cured_by_limits` says that the full model has built with only other shapes or a larger workspace."""
     advice, presumed, graph = next_step(failure), presumed_at_fault(failure), repro.graph
+    if (failure.kind, failure.stage) == ("mismatch", "parse"):
+        return Attribution("unsupported", "TensorRT gives no error for this, and its engine is wrong.")
     is_limited = bool(repro.settings.pools) or default_workspace_mib(toolchain) is not None
     if cured_by_limits or presumed == "flags" or (failure.kind == "workspace" and is_limited):
         return Attribution("flags", "Build with the flags of the workaround." if cured_by_limits else advice)
@@ -42,9 +44,9 @@ def attribute(
     if is_invalid and (graph.faults or failure.kind not in (*BUG_KINDS, "unsupported", "limit")):
         mend = "Mend it where the model is exported." + " `trtbisect fix` mends mismatched types." * points_to_fix
         return Attribution("model", f"The model is invalid ONNX: {graph.checker_error}\n{mend}")
-    if toolchain.python and not toolchain.gpus and _CUDA.search(failure.cause):
-        caveat = "This CUDA error may only mean that this step needs a GPU, and there is none here."
-        return Attribution("unknown", f"{caveat} Build the repro on a machine with one before you report it.")
+    if may_need_a_gpu(failure, toolchain):
+        caveat = "This CUDA error probably comes from the missing GPU, so the model may build on a machine with one."
+        return Attribution("unknown", f"{caveat} Try that before you report it.")
     if fails_any_model and failure.kind not in ("crash", "cuda-fault"):
         flags = " ".join(replace(repro.settings, shapes=()).flags())
         return Attribution("flags", f"Even a tiny model fails this way with {flags}. Build without.")
@@ -56,6 +58,10 @@ def attribute(
     if presumed == "tensorrt" and not graph.faults and not (failure.kind == "no-kernel" and is_limited):
         return Attribution("tensorrt", advice if failure.kind != "no-kernel" else f"{advice} {_SEND}")
     return Attribution("unknown", f"The evidence does not say whether TensorRT or the model is at fault. {advice}")
+
+
+def may_need_a_gpu(failure: Failure, toolchain: Toolchain) -> bool:
+    return bool(toolchain.python and not toolchain.gpus and _CUDA.search(failure.cause))
 
 
 def _for_sizes(whole: Candidate, points_to_fix: bool) -> Attribution:

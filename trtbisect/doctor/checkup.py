@@ -18,6 +18,7 @@ from trtbisect.errors import EnvironmentFault
 from trtbisect.failure.advice import machine_fix, next_step
 from trtbisect.settings import Settings
 from trtbisect.trials.canaries import canary_settings, run_canaries
+from trtbisect.trials.misreads import KNOWN_MISREADS
 from trtbisect.trials.runner import TrialRunner
 
 SCHEMA_VERSION = 1
@@ -64,6 +65,9 @@ def examine(builder: Builder, settings: Settings, *, with_stress: bool = False, 
     if tools := checkup.tensorrt:
         checkup.faults += tools.mismatches
         checkup.warnings += [warning for warning in tools.warnings if warning not in tools.mismatches]
+        if effects := [row.effect for row in KNOWN_MISREADS if row.is_in(tools)]:
+            lines = "".join(f"\n- It {effect}." for effect in effects)
+            checkup.notes.append(f"{tools.name} misreads some nodes with no error. `trtbisect fix` mends them.{lines}")
     ecc_faults = [card.ecc_fault() for card in checkup.driver.cards]
     # NVML and CUDA number the GPUs differently, so one damaged card among several may not be the one in use.
     (checkup.faults if all(ecc_faults) else checkup.warnings).extend(filter(None, ecc_faults))

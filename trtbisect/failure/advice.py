@@ -33,8 +33,8 @@ _BY_KIND: dict[Kind, str] = {
     f"blamed nodes in fp32. {_SEND_A_REPRO}",
     "timeout": "The build did not finish in time. Raise --timeout to tell a slow build from a hang, or try a lower "
     "--builderOptimizationLevel.",
-    "mismatch": "The engine's outputs are wrong. Keep the nodes that overflow in fp32, or loosen the tolerance if the "
-    "difference is only rounding.",
+    "mismatch": "The engine's outputs are wrong. `trtbisect fix` finds out whether half precision or TensorRT is the "
+    "cause, and mends the model.",
     "unknown": "This message is not one that trtbisect knows. Fix what it says, or build with --verbose for more.",
 }
 _TRY_THE_ENGINE = "If the program is right, `trtbisect MODEL.onnx --run` tells whether the engine fails without it."

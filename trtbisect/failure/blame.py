@@ -35,6 +35,7 @@ class NodeNames(NamedTuple):
     """The node and tensor names inside a control-flow node's bodies."""
     source: str | None = None
     """Its module and line in the user's code."""
+    inner_operators: tuple[str, ...] = ()
 
 
 class Blame(NamedTuple):
@@ -67,7 +68,8 @@ def _narrow_to_parsed(named: list[int], failure: Failure, nodes: Sequence[NodeNa
     """The parser also gives a node's operator and number, which settle duplicate and missing names."""
     if failure.operator:
         alike = [node for node in named if nodes[node].op == failure.operator or nodes[node].inner]
-        named = alike or [node for node, names in enumerate(nodes) if names.op == failure.operator] or named
+        holding = [node for node, names in enumerate(nodes) if failure.operator in (names.op, *names.inner_operators)]
+        named = alike or holding or named
     number = failure.node_number
     if number is not None and (number in named or (not named and not failure.operator and number < len(nodes))):
         return [number]

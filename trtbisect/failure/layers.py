@@ -47,6 +47,13 @@ _IMPORTER = re.compile(
 _FUNCTION = re.compile(r"In function (\w{1,80})")
 _WITH_BODIES = ("If", "Loop", "Scan")
 _ON_ANY_NODE = ("parseGraph", "parseNode", "addIfInputLayers", "addConditionalInputLayer", "addIfOutputLayers")
+_IMPORTED_AS = {
+    "ReduceLogSum": ("ReduceLogSumExp",),
+    "ReduceSum": ("ReduceL1", "ReduceLogSum", "ReduceLogSumExp"),
+    "ReduceSumSquare": ("ReduceL2",),
+    "ScatterElements": ("Scatter",),
+}
+"""The operators whose importers call that of another."""
 _PLUGIN = re.compile(r"(?:not find plugin|No importer registered for op):? ([\w:]{1,200})")
 
 
@@ -133,8 +140,14 @@ def parsed_node(text: str, plugin_sought: str | None) -> ParsedNode | None:
         return None
     name = error[1] if error else named[named.lastindex or 0].strip() if named else None
     operator = (error and error[2]) or (parsing[1] if parsing else missing_plugin(text))
-    if parsing and not error and operator in _WITH_BODIES:
-        operator = _operator_within(parsing[1], text[parsing.end() :].partition("While parsing node")[0], plugin_sought)
+    report = text[parsing.end() :].partition("While parsing node")[0] if parsing else ""
+    if parsing and parsing[1] not in _WITH_BODIES:
+        # For a fault in a body, 10.0 to 10.14 print the top-level node that has the same index.
+        real = operator if error else importer_of(report)
+        if real and real != parsing[1] and parsing[1] not in _IMPORTED_AS.get(real, ()):
+            return ParsedNode(real, (error and error[1]) or None, None, None)
+    elif parsing and not error:
+        operator = _operator_within(parsing[1], report, plugin_sought)
     return ParsedNode(
         operator or None, name or None, parsing[2] if parsing else None, int(number[1]) if number else None
     )
@@ -154,7 +167,7 @@ def importer_of(text: str) -> str | None:
     """The operator whose importer or checker raised an error."""
     found = _IMPORTER.search(text)
     name = found and (found[1] or found[2])
-    return None if not name or name in ("Input", "Inputs", "Model") or "Plugin" in name else name
+    return None if not name or name in ("Input", "Inputs", "Model", "Subgraph") or "Plugin" in name else name
 
 
 def missing_plugin(text: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
@@ -41,7 +41,7 @@ def accuracy_step(
         return None
     converts = toolchain.needs_rewrite(case.settings)
     inlined = inline_functions(case.graph) if case.graph.model.functions else None
-    before = case.with_graph(inlined) if inlined else case
+    before = replace(case.with_graph(inlined) if inlined else case, drops_casts=True)
     nodes = FloatNodes(before)
     # In a model that is all fp32, such a Cast is only a hint. The search finds out whether it is needed, and why.
     own, hinted = nodes.after_casts_from(HALVES), nodes.after_casts_from([TensorProto.FLOAT])

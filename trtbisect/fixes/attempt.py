@@ -16,7 +16,7 @@ from trtbisect.trials.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TriedFix:
     """A fix on the failing nodes at their real size."""
 
     part: Candidate | None
@@ -26,19 +26,19 @@ class Attempt:
     """They build, or a rewrite has left only another fault, which may have a cure of its own."""
 
 
-def attempt(fault: Fault, fix: Fix) -> Attempt:
+def attempt(fault: Fault, fix: Fix) -> TriedFix:
     failing = fault.failing
     part = failing.fixed_part(fix)
     probed = failing.prober.probe_one(part)
     if part is None or not fix.is_for_whole or probed.failure is None:
-        return Attempt(part, probed, probed.builds)
+        return TriedFix(part, probed, probed.builds)
     if probed.verdict is not Verdict.FAILS:
         # Other shapes that lead to another complaint about shapes are no better.
         is_better = bool(fix.nodes) or probed.failure.kind != "shape"
-        return Attempt(part, probed, probed.verdict is Verdict.FAILS_DIFFERENTLY and is_better)
+        return TriedFix(part, probed, probed.verdict is Verdict.FAILS_DIFFERENTLY and is_better)
     blamed = blamed_keys(failing.prober.trials.lowered(part).graph, probed.failure)
     untouched = {node_key(node) for node in all_nodes(failing.whole.graph.nodes)}.difference(failing.culprits, fix.made)
-    return Attempt(part, probed, bool(blamed) and blamed[-1] in untouched)
+    return TriedFix(part, probed, bool(blamed) and blamed[-1] in untouched)
 
 
 def compared(fix: Fix, before: Candidate, after: Candidate, comparisons: StepComparisons) -> Comparison | None:

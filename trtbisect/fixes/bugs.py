@@ -36,11 +36,13 @@ class Bugs:
     def write(self, number: int, run: Findings, folder: Folder, options: Options) -> MetBug | None:
         """One that was cured without a reduction is reduced now. None if that shows it to be no bug."""
         fault = self.met[number - 1]
-        if not fault.repro and fault.build:
-            fault = by_reduction(fault.build, self._isolation)
-        if not (fault.repro and fault.repro.confirmed and self.is_one(fault)):
-            return None
-        return _write_bug(fault, number, run, folder, self._isolation.trials, options)
+        trials = self._isolation.trials
+        with trials.checking(fault.build.engine_check if fault.build else None):
+            if not fault.repro and fault.build:
+                fault = by_reduction(fault.build, self._isolation)
+            if not (fault.repro and fault.repro.confirmed and self.is_one(fault)):
+                return None
+            return _write_bug(fault, number, run, folder, trials, options)
 
 
 def _write_bug(fault: Fault, number: int, run: Findings, folder: Folder, trials: Trials, options: Options) -> MetBug:
@@ -52,10 +54,14 @@ def _write_bug(fault: Fault, number: int, run: Findings, folder: Folder, trials:
     findings.failure = fault.failure
     findings.attributions = [attribute(fault.failure, fault.built, fault.smallest, trials.toolchain)]
     results = Results(place, findings, trials.meter, trials.builder.toolchain)
+    results.save_values = trials.engine_check.save_values if trials.engine_check else None
     results.make_room()
     results.save_case(fault.repro.case)
     results.record(fault.repro)
-    write_bundle(findings, place, trials, anonymize=options.anonymize)
+    if options.anonymize and fault.failure.kind == "mismatch":
+        findings.notes.append(f"{bug_folder(number)} has no bundle: wrong results show only with your real weights.")
+    else:
+        write_bundle(findings, place, trials, anonymize=options.anonymize)
     results.write_report()
     run.notes += (note for note in findings.notes if note not in run.notes)
     return MetBug(fault.failure.cause, bug_folder(number), (place.root / "bundle.zip").exists())

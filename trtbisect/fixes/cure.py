@@ -21,6 +21,8 @@ class Cure:
     """It can make an invalid model valid."""
     needs_repro: bool = False
     """It takes many builds, so it waits until the fault has been reduced."""
+    needs_nodes: bool = True
+    """False if it can be tried on the full model before any node is blamed."""
     rewrite: Rewrite | None = None
 
     def fixes(self, fault: Fault) -> Iterator[Fix]:

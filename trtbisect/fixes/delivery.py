@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from trtbisect.findings import Checked, FixStep, Fp32Reason
 from trtbisect.fixes.accuracy import AccuracyStep
@@ -21,17 +21,29 @@ _NEEDS_REAL_INPUTS = (
 )
 
 
-def checked(judge: Judge, stages: Sequence[Built], comparison: Comparison, defaults: Mapping[str, float]) -> Checked:
-    """`defaults` are the tolerances that rounding explains."""
-    outputs, tolerance = comparison.outputs, judge.tolerance(stages)
+def deciding(stages: Sequence[Built], on_cpu: Comparison, on_engine: Comparison) -> Comparison:
+    """The engine has the last word, unless rounding on the CPU shows an error that its next build may have."""
+    is_luck = on_engine.passed and on_cpu.passed is False and rounds(stages)
+    return on_engine if on_engine.gaps and not is_luck else on_cpu
+
+
+def checked(
+    judge: Judge, stages: Sequence[Built], comparison: Comparison, on_engine: Comparison, why_not_run: str
+) -> Checked:
+    is_engine = comparison.runner == "engine"
+    outputs, tolerance = comparison.outputs, judge.tolerance(stages, is_engine)
+    defaults = judge.default_tolerances(stages, is_engine)
+    if on_engine.reason and not on_engine.gaps:
+        why_not_run = f"The engine ran, but was not compared: {on_engine.reason}"
     if not outputs:
         return Checked(tolerance=tolerance, summary=comparison.sentence())
     inputs = f"{counted(comparison.own_inputs, 'set')} of your inputs" if comparison.own_inputs else "random inputs"
     how = "in onnxruntime, with half precision simulated" if rounds(stages) else "in onnxruntime"
-    lines = [
-        comparison.sentence(),
-        f"Compared {'with the engine' if comparison.runner == 'engine' else how}, on {inputs}.",
-    ]
+    lines = [comparison.sentence(), f"Compared {'with the engine' if is_engine else how}, on {inputs}."]
+    if on_engine.gaps and not is_engine:
+        lines.append("This engine was right, but the next build may choose other precisions.")
+    elif why_not_run:
+        lines.append(why_not_run)
     if comparison.own_inputs < len(judge.own):
         lines.append(f"{counted(len(judge.own) - comparison.own_inputs, 'set')} could not be used: {comparison.reason}")
     if rounds(stages) and not comparison.own_inputs:

@@ -20,6 +20,8 @@ from trtbisect.isolate.isolation import Isolation
 from trtbisect.isolate.repro import Repro
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.lowering import chooses_precisions
+from trtbisect.trials.runner import EngineCheck
+from trtbisect.trials.scheduler import Trials
 from trtbisect.trials.verdict import Target, Trial, Verdict
 
 
@@ -32,6 +34,8 @@ class FailedBuild:
     failure: Failure
     stage_with: Callable[[Candidate, Collection[str]], Candidate]
     """The stage of a full model that holds these nodes."""
+    engine_check: EngineCheck | None = None
+    """What runs the parts, if the failure comes after the build."""
 
 
 @dataclass
@@ -45,7 +49,7 @@ class Fault:
     repro: Repro | None = None
     """None if it has not been reduced."""
     build: FailedBuild | None = None
-    """What it can be reduced from."""
+    """The one that showed it."""
     matrix: Matrix | None = None
     is_open: Callable[[str, str], bool] = lambda cure, key: True
     """Whether the cure of this id may still be tried on a node."""
@@ -77,10 +81,17 @@ class Fault:
         return self.matrix.cures if self.matrix else []
 
 
-def known_fault(isolation: Isolation, whole: Candidate, failure: Failure, keys: list[str]) -> Fault:
+def known_fault(trials: Trials, whole: Candidate, failure: Failure, keys: list[str]) -> Fault:
     """One that was found without a failing build."""
-    prober = Prober(isolation.trials, failure, whole.graph.names, goal="parse")
+    prober = Prober(trials, failure, whole.graph.names, goal="parse")
     return Fault(failure, FailingPart(prober, whole, whole, keys, knows_all=True), whole, whole)
+
+
+def unplaced(build: FailedBuild, isolation: Isolation) -> Fault:
+    """Without any nodes at fault, for the cures that need none."""
+    built = isolation.trials.lowered(build.stage)
+    prober = Prober(isolation.trials, build.failure, built.graph.names, isolation.repeats)
+    return Fault(build.failure, _failing(build, prober, build.stage, []), built, built)
 
 
 def named_by_error(build: FailedBuild, isolation: Isolation) -> Fault | None:
@@ -122,7 +133,7 @@ def by_reduction(build: FailedBuild, isolation: Isolation) -> Fault:
     keys = source_keys(build.stage.graph, built.graph, repro.case.graph)
     with trials.meter.during("cures"):
         part = smallest_surroundings(prober, build.stage, keys)
-    return Fault(failure, _failing(build, prober, part, keys), built, repro.case, repro)
+    return Fault(failure, _failing(build, prober, part, keys), built, repro.case, repro, build)
 
 
 def blamed_keys(graph: Graph, failure: Failure) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from trtbisect.diagnosis.model_check import ModelCheck
 from trtbisect.findings import FixStep, Obstacle, Repaired
@@ -12,18 +13,23 @@ from trtbisect.fixes.attempt import attempt, compared, is_acceptable
 from trtbisect.fixes.bugs import Bugs
 from trtbisect.fixes.cure import Cure
 from trtbisect.fixes.cures import CURES
-from trtbisect.fixes.fault import FailedBuild, Fault, by_reduction, known_fault, named_by_error
+from trtbisect.fixes.cures.quantization import int8_remarks, may_lose_int8
+from trtbisect.fixes.fault import FailedBuild, Fault, by_reduction, known_fault, named_by_error, unplaced
 from trtbisect.fixes.fix import Fix
 from trtbisect.fixes.history import StepHistory, Taken
+from trtbisect.fixes.misread import FOR_MISREADS, first_misread, reads_rightly
 from trtbisect.fixes.obstacles import invalid_model, obstacle
 from trtbisect.fixes.staging import Staging
+from trtbisect.fixes.wrong_engine import ROUNDING_AT_MOST, EngineVerdict, as_failed_build, engine_verdict, finer_cases
 from trtbisect.report.labels import named_nodes
 from trtbisect.results.judge import Judge
 from trtbisect.results.step_cache import StepComparisons
 from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.verdict import Verdict
 
 _MOST_UNWANTED_STAGES = 12
 _NAMES_IN_A_STEP = 3
+_PAST_THE_FAULT = (Verdict.PASSES, Verdict.FAILS_DIFFERENTLY)
 
 
 @dataclass
@@ -45,12 +51,14 @@ class Repair:
         self._judged: Candidate | None = None
         self.failed: FailedBuild | None = None
         """The build that is being looked into."""
+        self.verdict: EngineVerdict | None = None
+        """On the engines of the case as it is, if they have run."""
 
     def mend(self) -> ModelCheck | None:
         """Makes the model run at all. None if it is invalid, and nothing mends it."""
         runtime = self._trials.runtime
         while flaw := (check := ModelCheck(runtime, self.case.graph, self.comparisons.given)).flaw:
-            fault = known_fault(self._isolation, self.case, flaw.failure, flaw.keys)
+            fault = known_fault(self._trials, self.case, flaw.failure, flaw.keys)
 
             def helps(fix: Fix) -> bool:
                 after = fix.apply(self.case)
@@ -66,23 +74,59 @@ class Repair:
 
     def run(self, judge: Judge) -> bool:
         """Whether everything that is left to TensorRT builds."""
-        while build := self.staging.first_unparsed(self.case) or self._first_unbuilt(judge):
-            self.failed, self.result.first_failure = build, self.result.first_failure or build.failure
-            goes_on = self._deal_with(build, judge)
-            self.failed = None
-            if not goes_on or (not self.split and len(self.staging.pieces(self.case)) > _MOST_UNWANTED_STAGES):
-                return False
-        return True
+        while self.split or len(self.staging.pieces(self.case)) <= _MOST_UNWANTED_STAGES:
+            self.verdict, build = None, self.staging.first_unparsed(self.case)
+            # A node that is misread can make a later one fail, but no operator unknown.
+            if not (build and build.failure.kind == "unsupported") and (
+                fault := first_misread(self.case, self.staging)
+            ):
+                goes_on = self._deal_with_misread(fault, judge)
+            elif build := build or self._first_unbuilt(judge) or self._first_wrong(judge):
+                self.failed, self.result.first_failure = build, self.result.first_failure or build.failure
+                with self._trials.checking(build.engine_check):
+                    goes_on = self._deal_with(build, judge)
+                self.failed = None
+            else:
+                return True
+            if not goes_on:
+                return self.verdict is not None
+        return False
 
     def _first_unbuilt(self, judge: Judge) -> FailedBuild | None:
         """The precision is settled first, on the CPU, so that one build may be all that it takes."""
         while self.case != self._judged and (self.split or not self.staging.outside):
             self._keep_accurate(judge)
-        return self.staging.first_unbuilt(self.case)
+        return self.staging.first_unbuilt(self.case, judge)
 
-    def _keep_accurate(self, judge: Judge, margin: float = 1) -> None:
+    def _first_wrong(self, judge: Judge) -> FailedBuild | None:
+        """The stage whose results TensorRT makes wrong. What is wrong on the CPU too is not its fault."""
+        with self._trials.meter.during("comparing"):
+            self.verdict = verdict = engine_verdict(self.staging, self.case)
+            if not verdict or verdict.comparison.passed is not False:
+                return None
+            if judge.compare(self.staging.stages(self.case)).passed is False:
+                return None
+        if verdict.comparison.excess <= ROUNDING_AT_MOST and self._rounds_less(judge, verdict):
+            return None
+        return as_failed_build(self.staging, self.case, verdict)
+
+    def _rounds_less(self, judge: Judge, wrong: EngineVerdict) -> bool:
+        """Takes the first finer precision whose engine is right."""
+        for finer in finer_cases(self.case, judge, self.staging, wrong.comparison):
+            verdict = (
+                None if self.staging.first_unbuilt(finer.case, judge) else engine_verdict(self.staging, finer.case)
+            )
+            if verdict and verdict.comparison.passed:
+                self.accuracy_steps += [finer.search] if finer.search else []
+                for step in finer.steps:
+                    self._take(finer.case, step)
+                self.verdict, self._judged = verdict, finer.case
+                return True
+        return False
+
+    def _keep_accurate(self, judge: Judge) -> None:
         with self._trials.meter.during("precision"):
-            found = accuracy_step(self.case, judge, self.staging.stages, self._trials.toolchain, margin)
+            found = accuracy_step(self.case, judge, self.staging.stages, self._trials.toolchain)
         self._judged = self.case
         if found:
             self.accuracy_steps.append(found)
@@ -91,6 +135,13 @@ class Repair:
             self._take(found.after, found.step)
             # The search has tried its own nodes, but not together with the author's.
             self._judged = self._judged if "author" in found.reasons.values() else self.case
+
+    def _deal_with_misread(self, fault: Fault, judge: Judge) -> bool:
+        fault = replace(fault, is_open=self._history.is_open)
+        self.result.first_failure = self.result.first_failure or fault.failure
+        with self._trials.meter.during("cures"):
+            is_cured = self._take_first(fault, FOR_MISREADS, partial(reads_rightly, fault, self.staging))
+        return is_cured or self._go_back(fault, has_no_cure=True) or self._set_aside(fault, judge)
 
     def _deal_with(self, build: FailedBuild, judge: Judge) -> bool:
         """The cures are tried on the node that the error names, and only then is the failure reduced."""
@@ -102,9 +153,22 @@ class Repair:
             culprits, is_final = fault.failing.culprits, build.failure.stage == "parse" and not self.bugs.is_one(fault)
             if is_final and len(culprits) == 1 and fault.failing.places.fail_alone(culprits):
                 return self._go_back(fault, has_no_cure=True) or self._set_aside(fault, judge)
+        elif build.failure.stage == "build" and self._cure_by_flags(unplaced(build, self._isolation)):
+            return True
         fault = replace(by_reduction(build, self._isolation), is_open=self._history.is_open)
+        is_wrong = fault.failure.kind == "mismatch"
+        if is_wrong and not (fault.repro and fault.repro.confirmed):
+            return False
         self.bugs.note(fault)
-        return self._cure(fault) or self._go_back(fault, has_no_cure=True) or self._set_aside(fault, judge)
+        if self._cure(fault) or self._go_back(fault, has_no_cure=True):
+            return True
+        return not (is_wrong and self.approximate) and self._set_aside(fault, judge)
+
+    def _cure_by_flags(self, fault: Fault) -> bool:
+        fault = replace(fault, is_open=self._history.is_open)
+        cures = (cure for cure in CURES if not cure.needs_nodes)
+        with self._trials.meter.during("cures"):
+            return self._take_first(fault, cures, lambda fix: attempt(fault, fix).probed.verdict in _PAST_THE_FAULT)
 
     def _cure(self, fault: Fault) -> bool:
         if self._go_back(fault, has_no_cure=False):
@@ -125,7 +189,7 @@ class Repair:
     def _take_first(self, fault: Fault, cures: Iterable[Cure], helps: Callable[[Fix], bool]) -> bool:
         for fix in (fault.failing.in_every_block(fix) for cure in cures for fix in cure.fixes(fault)):
             after = fix.apply(self.case) if helps(fix) else None
-            if after is None or after == self.case:
+            if after is None or after == self.case or not may_lose_int8(fault, after):
                 continue
             if fault.failure.stage != "parse":
                 self.staging.start_building(after)
@@ -137,7 +201,7 @@ class Repair:
         return False
 
     def _checked(self, fix: Fix, after: Candidate, fault: Fault) -> FixStep | None:
-        description = fix.describe(self.case.graph, _NAMES_IN_A_STEP)
+        description = " ".join([fix.describe(self.case.graph, _NAMES_IN_A_STEP), *int8_remarks(self.case, after)])
         with self._trials.meter.during("comparing"):
             comparison = compared(fix, self.case, after, self.comparisons)
         nodes = named_nodes(self.case.graph, fix.nodes or fault.failing.culprits)
@@ -153,12 +217,13 @@ class Repair:
         return replace(step, deviation=comparison.deviation)
 
     def _take(self, after: Candidate, step: FixStep) -> None:
+        self.verdict = None
         self.case, self.result.steps = after, [*self.result.steps, step]
         self._trials.meter.announce(f"Step {len(self.result.steps)}: {step.description}")
 
     def _go_back(self, fault: Fault, has_no_cure: bool) -> bool:
         if taken := self._history.take_back(fault, has_no_cure):
-            self.case, self.staging.outside = taken.fault.failing.whole, taken.outside
+            self.case, self.staging.outside, self.verdict = taken.fault.failing.whole, taken.outside, None
             self.result.steps, self.result.remaining = taken.steps, taken.remaining
             self._trials.meter.announce(f"Step {len(taken.steps) + 1} did not help, and is taken back.")
         return taken is not None
@@ -170,5 +235,5 @@ class Repair:
         self.result.remaining = [*self.result.remaining, found]
         self._trials.meter.announce(f"No cure for {found.inventory}.")
         keys = fault.failing.everywhere - self.staging.outside
-        self.staging.outside |= keys
+        self.staging.outside, self.verdict = self.staging.outside | keys, None
         return bool(keys)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtbisect.builders.base import Ending
+from trtbisect.failure.model import STAGES_AFTER_BUILD
 from trtbisect.findings import SavedStage
 from trtbisect.fixes.fault import FailedBuild
+from trtbisect.fixes.final_build import FinalBuilds
 from trtbisect.graph.stages import Stage, stages
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.report.repro_files import save_model
+from trtbisect.results.engine_chain import EngineChain
+from trtbisect.results.engine_run import EngineRun
+from trtbisect.results.judge import Judge
 from trtbisect.settings import Settings
 from trtbisect.trials.canaries import require_sound_machine
 from trtbisect.trials.candidate import Built, Candidate
-from trtbisect.trials.scheduler import Pending
-from trtbisect.trials.verdict import ANY_FAILURE, Trial
+from trtbisect.trials.verdict import ANY_FAILURE, Target, Trial
 
 _UNMATCHED = "The command fails, but not in the way that --fail-regex or --fail-code says; leave them out."
 _UNANSWERED = "A build of the full model gave no verdict; run `trtbisect doctor`."
@@ -38,15 +42,18 @@ class Piece:
 
 @dataclass
 class Staging:
-    """Each full build is of the file that the user would get, in a fresh process."""
+    """Each full build is of the file that the user would get."""
 
     isolation: Isolation
+    builds: FinalBuilds
     folder: Path
     """Where the files wait until all of them build."""
     outside: frozenset[str] = frozenset()
     """The keys of the nodes that TensorRT does not get."""
     unbounded: frozenset[str] = frozenset()
     """The tensors that were seen to outgrow the range which they had been given."""
+    chain: EngineChain | None = None
+    """The runs of the engines that were built last."""
     _saved: dict[str, str] = field(default_factory=dict)
     _latest: dict[tuple[object, ...], list[Piece]] = field(default_factory=dict)
 
@@ -64,20 +71,39 @@ class Staging:
         return [piece.built for piece in self.pieces(whole)]
 
     def stage_with(self, whole: Candidate, keys: Collection[str]) -> Candidate:
-        built = [piece.case for piece in self.pieces(whole) if piece.in_tensorrt]
+        built = [piece.case for piece in self.engines(whole)]
         return max(built, key=lambda case: len(set(keys).intersection(case.graph.keys)), default=whole)
+
+    def engines(self, whole: Candidate) -> list[Piece]:
+        return [piece for piece in self.pieces(whole) if piece.in_tensorrt]
 
     def first_unparsed(self, whole: Candidate) -> FailedBuild | None:
         """None also if the builder cannot stop after parsing."""
-        return self._first_failure(whole, "parsing", self._parse) if self.isolation.trials.toolchain.python else None
+        trials = self.isolation.trials
+        for piece in self.engines(whole) if trials.toolchain.python else ():
+            with trials.meter.during("parsing"):
+                if failed := self._failed(whole, piece, trials.build(piece.built, goal="parse")):
+                    return failed
+        return None
 
-    def first_unbuilt(self, whole: Candidate) -> FailedBuild | None:
-        return self._first_failure(whole, "building", self._build)
+    def first_unbuilt(self, whole: Candidate, judge: Judge) -> FailedBuild | None:
+        """Or the first whose engine does not run."""
+        trials, self.chain = self.isolation.trials, None
+        with trials.meter.during("building"):
+            chain = self.builds.chain_for(judge, self.stages(whole), [piece.built for piece in self.engines(whole)])
+            for piece in self.pieces(whole):
+                if not piece.in_tensorrt:
+                    if chain:
+                        chain.run_on_cpu(piece.built)
+                elif failed := self._failed(whole, piece, self.builds.build(piece.built, self._file(piece), chain)):
+                    return self._with_its_inputs(failed, piece.built, chain)
+        self.chain = chain
+        return None
 
     def start_building(self, whole: Candidate) -> None:
-        """Lets a build that is likely to be wanted run beside other work."""
-        if not self.outside and self.isolation.trials.lanes > 1:
-            self._submit(self.pieces(whole)[0])
+        if not self.outside and self.builds.can_start_early:
+            (piece,) = self.pieces(whole)
+            self.builds.start(piece.built, self._file(piece))
 
     def deliver(self, whole: Candidate, root: Path) -> list[SavedStage]:
         saved = []
@@ -95,34 +121,29 @@ class Staging:
         built = self.isolation.trials.lowered(case if stage.in_tensorrt else Candidate.of(case.graph, Settings()))
         return Piece(case, built, stage.in_tensorrt, file)
 
-    def _first_failure(self, whole: Candidate, phase: str, attempt: Callable[[Piece], Trial]) -> FailedBuild | None:
-        for piece in (piece for piece in self.pieces(whole) if piece.in_tensorrt):
-            with self.isolation.trials.meter.during(phase):
-                trial = attempt(piece)
-            require_sound_machine(trial)
-            if failure := ANY_FAILURE.met_by(trial):
-                return FailedBuild(whole, piece.case, trial, failure, self.stage_with)
-            if not trial.outcome.passed:
-                self.isolation.machine.require_healthy()
-                raise NoVerdict(_UNMATCHED if trial.outcome.ending is Ending.UNMATCHED else _UNANSWERED)
+    def _failed(self, whole: Candidate, piece: Piece, trial: Trial) -> FailedBuild | None:
+        require_sound_machine(trial)
+        if failure := ANY_FAILURE.met_by(trial):
+            return FailedBuild(whole, piece.case, trial, failure, self.stage_with)
+        if not trial.outcome.passed:
+            self.isolation.machine.require_healthy()
+            raise NoVerdict(_UNMATCHED if trial.outcome.ending is Ending.UNMATCHED else _UNANSWERED)
         return None
 
-    def _parse(self, piece: Piece) -> Trial:
-        return self.isolation.trials.build(piece.built, goal="parse")
+    def _with_its_inputs(self, failed: FailedBuild, stage: Built, chain: EngineChain | None) -> FailedBuild:
+        """For an engine that built, the first set on which it does not run."""
+        if not chain or failed.failure.stage not in STAGES_AFTER_BUILD:
+            return failed
+        trials, target = self.isolation.trials, Target(failed.failure, stage.graph.names)
+        for values in chain.values:
+            check = EngineRun(trials.builder, stage, trials.runtime, chain.inputs_of(stage, values), None)
+            with trials.checking(check):
+                if len(chain.values) == 1 or target.met_by(trials.build(stage)):
+                    break
+        return replace(failed, engine_check=check)
 
-    def _build(self, piece: Piece) -> Trial:
-        trials, pending = self.isolation.trials, self._submit(piece)
-        trial = trials.result(pending)
-        for repeat in range(pending.is_fresh, self.isolation.repeats):
-            if trial.outcome.passed:
-                trial = trials.result(self._submit(piece, f"fresh {repeat}"))
-        return trial
-
-    def _submit(self, piece: Piece, attempt: str = "") -> Pending:
-        trials = self.isolation.trials
-        case, path = piece.built, piece.built.graph.file or self._save(piece)
-        verbose = trials.toolchain.is_worth_verbose(case.settings)
-        return trials.submit(case, trials.timeout, attempt, verbose=verbose, fresh=True, path=path)
+    def _file(self, piece: Piece) -> Path:
+        return piece.built.graph.file or self._save(piece)
 
     def _save(self, piece: Piece) -> Path:
         case = piece.built

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 
 from trtbisect.diagnosis.probe import Probed, Prober
@@ -10,8 +11,10 @@ from trtbisect.findings import Diagnosis, Workaround
 from trtbisect.fixes.accuracy import accuracy_step
 from trtbisect.fixes.attempt import attempt, compared, is_acceptable
 from trtbisect.fixes.cures import CURES
+from trtbisect.fixes.cures.quantization import int8_remarks
 from trtbisect.fixes.fault import Fault
 from trtbisect.fixes.fix import Fix
+from trtbisect.fixes.misread import without_known_misreads
 from trtbisect.report.folder import Folder
 from trtbisect.report.repro_files import save_model
 from trtbisect.results.judge import Judge, rounds
@@ -88,7 +91,16 @@ class Workarounds:
             case = fix.apply(whole)
         if case is None:
             return False
-        description, names_nodes = fix.describe(whole.graph), bool(fix.nodes)
+        description, names_nodes = " ".join([fix.describe(whole.graph), *int8_remarks(whole, case)]), bool(fix.nodes)
+        if case.graph.model is not whole.graph.model:  # A file that we hand out must not be misread.
+            if not (mended := without_known_misreads(case, self._prober.trials)):
+                self._turn_down(description, "TensorRT would misread another node of the model.", names_nodes)
+                return False
+            case, description = mended[0], " ".join([description, *mended[1]])
+            fix, names_nodes = (
+                replace(fix, is_for_whole=fix.is_for_whole or bool(mended[1])),
+                names_nodes or bool(mended[1]),
+            )
         comparison = compared(fix, whole, case, self._comparisons)
         if is_acceptable(fix, comparison) and self._needs_judging(whole, case, comparison):
             case, added, comparison = self._made_accurate(case)

@@ -8,7 +8,7 @@ from trtbisect.failure.blame import Blame, NodeNames, blamed_nodes
 from trtbisect.failure.model import Failure
 from trtbisect.graph.index import Graph
 from trtbisect.graph.origin import origin
-from trtbisect.graph.protos import all_names, bodies
+from trtbisect.graph.protos import all_names, all_nodes, bodies
 
 
 def node_names(graph: GraphProto) -> list[NodeNames]:
@@ -20,6 +20,7 @@ def node_names(graph: GraphProto) -> list[NodeNames]:
             tuple(node.output),
             tuple(name for body in bodies(node) for name in sorted(all_names(body))),
             origin(node) if node.metadata_props else None,
+            tuple(inner.op_type for body in bodies(node) for inner in all_nodes(body.node)),
         )
         for node in graph.node
     ]

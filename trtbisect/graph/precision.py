@@ -32,7 +32,9 @@ _TYPE_NAMES: dict[int, str] = {
 }
 
 
-def lower(graph: Graph, elem_type: int, keep: Collection[str] = (), *, interface: bool = False) -> Graph:
+def lower(
+    graph: Graph, elem_type: int, keep: Collection[str] = (), *, interface: bool = False, drops_casts: bool = False
+) -> Graph:
     """Computes in fp16 or bf16 wherever ONNX allows, except in shape arithmetic and the nodes with a key in `keep`.
 
     The model's inputs and outputs stay fp32, unless `interface` is set.
@@ -42,7 +44,7 @@ def lower(graph: Graph, elem_type: int, keep: Collection[str] = (), *, interface
         counts = is_op(node, "Range") or not graph.shape_tensors.isdisjoint(node.output)
         return node_key(node) not in keep and not counts
 
-    return _Retyping(graph, (TensorProto.FLOAT,), elem_type, chosen).run(interface)
+    return _Retyping(graph, (TensorProto.FLOAT,), elem_type, chosen, drops_casts).run(interface)
 
 
 def lowered_keys(source: Graph, lowered: Graph) -> dict[str, str]:
@@ -67,8 +69,16 @@ _Versions = MutableMapping[tuple[str, int], str]
 
 
 class _Retyping:
-    def __init__(self, graph: Graph, old: Collection[int], new: int, chosen: Callable[[NodeProto], bool]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        old: Collection[int],
+        new: int,
+        chosen: Callable[[NodeProto], bool],
+        drops_casts: bool = False,
+    ) -> None:
         self._graph, self._old, self._new, self._chosen = graph, old, new, chosen
+        self._drops_casts = drops_casts
         self._taken = all_names(graph.model.graph)
         self._retyped: dict[str, str] = {}
         """The tensors now produced in the new type, and their names."""
@@ -104,7 +114,7 @@ class _Retyping:
 
     def _skips_cast(self, node: NodeProto, scope: GraphProto, versions: _Versions, results: set[str]) -> bool:
         """Whether it is a Cast between floats that lowering makes needless. Its readers then get its input."""
-        if not is_op(node, "Cast") or self._new not in HALVES or node.output[0] in results:
+        if not (self._drops_casts and is_op(node, "Cast")) or node.output[0] in results:
             return False
         (source,), (result,) = node.input, node.output
         if not {self._type(source), self._type(result)} <= {*self._old, self._new}:

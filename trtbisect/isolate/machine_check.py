@@ -64,6 +64,12 @@ class MachineCheck:
     def require_healthy(self, failure: Failure | None = None) -> None:
         self._require_canaries(self._goal_for(failure) if failure else self._trials.goal, "canary")
 
+    def runs_engines(self) -> bool:
+        """A machine that only builds them is not at fault."""
+        with self._trials.meter.during("canaries"):
+            case = self._canaries[CHEAPEST]
+            return self._trials.result(self._trials.submit(case, CANARY_SECONDS, "runs", goal="run")).outcome.passed
+
     def start_control(self, failure: Failure, moment: str, fresh: bool = False) -> Pending:
         """The cheapest canary, built anew for each `moment`."""
         case, goal = self._canaries[CHEAPEST], self._goal_for(failure)

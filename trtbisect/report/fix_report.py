@@ -89,6 +89,7 @@ def _document(result: Repaired, version: str | None) -> Json:
                 "runs_on": "onnxruntime" if stage.settings is None else "tensorrt",
                 **spelled_flags(stage.settings or Settings(), version),
                 "nodes": stage.nodes,
+                "engine": stage.engine,
             }
             for stage in result.stages
         ],

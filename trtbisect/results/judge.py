@@ -11,14 +11,14 @@ from functools import cached_property
 import numpy as np
 
 from trtbisect.graph.cut import exposing
-from trtbisect.graph.facts import MAX
+from trtbisect.graph.facts import MAX, MIN
 from trtbisect.graph.index import Graph
-from trtbisect.graph.protos import all_nodes
 from trtbisect.graph.samples import sample_inputs
+from trtbisect.graph.weights import Array
 from trtbisect.results.measure import Comparison, Gap
 from trtbisect.results.picks import Pick, find_picks, overruled
 from trtbisect.results.rounding import has_halves, rounded
-from trtbisect.results.tolerance import tolerance_for, usual_tolerance
+from trtbisect.results.tolerance import engine_tolerance, is_quantized, tolerance_for, usual_tolerance
 from trtbisect.results.truth import Truth, run_on, why_unusable
 from trtbisect.results.varied_inputs import Inputs, VariedInputs, is_affordable
 from trtbisect.trials.candidate import Built, Candidate
@@ -49,19 +49,27 @@ class Judge:
         self._inputs, self._held_bytes = VariedInputs(original.graph, runtime), 0
         self._seeded: dict[bool, list[Sample]] = {}
 
-    def tolerance(self, stages: Sequence[Built] = ()) -> float:
+    def tolerance(self, stages: Sequence[Built] = (), on_engine: bool = False) -> float:
         """For the report. An output that depends on a narrower tensor has a larger one."""
         if self._chosen_tolerance is not None:
             return self._chosen_tolerance
-        return max(self._asked_tolerance(stages), usual_tolerance(self.original.graph))
+        return max(self._asked_tolerance(stages, on_engine), usual_tolerance(self.original.graph))
 
-    def default_tolerances(self, stages: Sequence[Built]) -> dict[str, float]:
+    def default_tolerances(self, stages: Sequence[Built], on_engine: bool = False) -> dict[str, float]:
         """For each output, what the rounding of its types explains."""
-        return {name: max(own, self._asked_tolerance(stages)) for name, own in self._truth.tolerances.items()}
+        asked = self._asked_tolerance(stages, on_engine)
+        return {name: max(own, asked) for name, own in self._truth.tolerances.items()}
 
-    def tolerances(self, stages: Sequence[Built]) -> dict[str, float]:
-        defaults, chosen = self.default_tolerances(stages), self._chosen_tolerance
+    def tolerances(self, stages: Sequence[Built], on_engine: bool = False) -> dict[str, float]:
+        defaults, chosen = self.default_tolerances(stages, on_engine), self._chosen_tolerance
         return defaults if chosen is None else dict.fromkeys(defaults, chosen)
+
+    def engine_samples(self, stages: Sequence[Built]) -> list[Sample]:
+        """Those on which the original runs, at several shapes. An engine may round even in fp32."""
+        largest = max((stage.graph for stage in stages), key=lambda graph: not is_affordable(graph, MAX))
+        others = self._usable(self._resized(largest, MIN, MAX), 2) if self.own else self.ordinary(largest)
+        outputs = self.original.graph.outputs
+        return [sample for sample in (*self.own, *others) if not why_unusable(self.expected(sample), outputs)]
 
     def samples(self, stages: Sequence[Built]) -> list[Sample]:
         """The user's, and seeded ones. Rounding is judged only on values that the model may really get."""
@@ -72,7 +80,7 @@ class Judge:
                 varied = itertools.islice(self._inputs.varied(largest), _VARIED_SETS)
                 self._seeded[False] = [Sample(sample_inputs(self.original.graph)), *map(Sample, varied)]
             elif self.own:
-                self._seeded[True] = self._usable(self._stretched(largest), 1)
+                self._seeded[True] = self._usable(self._resized(largest, MAX), 1)
             else:
                 self._seeded[True] = self.ordinary(largest)
         return [*self.own, *self._seeded[is_narrow]]
@@ -146,33 +154,36 @@ class Judge:
         around_picks = [name for pick in self._picks for name in (pick.result, *pick.scores)]
         return Truth(self.runtime, self.original.graph, also=around_picks)
 
-    def _asked_tolerance(self, stages: Sequence[Built]) -> float:
-        return tolerance_for([half_type(self.original.settings), *(stage.precision for stage in stages)])
+    def _asked_tolerance(self, stages: Sequence[Built], on_engine: bool) -> float:
+        asked = tolerance_for([half_type(self.original.settings), *(stage.precision for stage in stages)])
+        if not on_engine:
+            return asked
+        return max(asked, engine_tolerance(self.original.graph, stages))
 
     def _usable(self, sets: Iterable[Inputs], most: int) -> list[Sample]:
         outputs = self.original.graph.outputs
         usable = (sample for sample in map(Sample, sets) if not why_unusable(self.expected(sample), outputs))
         return list(itertools.islice(usable, most))
 
-    def _stretched(self, changed: Graph) -> Iterator[Inputs]:
-        """The user's first set, repeated up to the largest shape. Sums and positions grow with it."""
+    def _resized(self, changed: Graph, *points: int) -> Iterator[Inputs]:
+        """The user's first set, cut or repeated to these points of the range. Sums and positions grow with it."""
         graph, first = self.original.graph, self.own[0].inputs
-        lacks = {name: np.subtract(graph.facts[name].points[MAX].dims, first[name].shape) for name in graph.inputs}
-        can_grow = any(lack.any() for lack in lacks.values()) and all(first[name].size for name in lacks)
-        if can_grow and is_affordable(graph, MAX) and is_affordable(changed, MAX):
-            yield {
-                name: np.pad(first[name], [(0, count) for count in lack], "wrap") if lack.any() else first[name]
-                for name, lack in lacks.items()
-            }
+        for at in points if all(first[name].size for name in graph.inputs) else ():
+            dims = {name: graph.facts[name].points[at].dims for name in graph.inputs}
+            is_new = any(first[name].shape != dims[name] for name in dims)
+            if is_new and is_affordable(graph, at) and is_affordable(changed, at):
+                yield {name: _repeated(first[name], dims[name]) for name in dims}
+
+
+def _repeated(values: Array, dims: tuple[int, ...]) -> Array:
+    for axis, size in enumerate(dims):
+        values = values.take(np.arange(size), axis, mode="wrap")
+    return values
 
 
 def rounds(stages: Sequence[Built]) -> bool:
     """Whether half precision is in play."""
     return any(stage.precision or has_halves(stage.graph) for stage in stages)
-
-
-def is_quantized(graph: Graph) -> bool:
-    return any(node.op_type == "DequantizeLinear" for node in all_nodes(graph.nodes))
 
 
 def with_picks_overruled(graph: Graph, picks: Sequence[Pick]) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,15 +33,21 @@ def deviation(expected: Array, actual: Array | None, pieces: Array | None = None
     if expected.dtype.kind in "OSU":
         return math.inf
     finite = np.isfinite(truth := expected.astype(np.float64))
-    sizes, differences = np.abs(truth[finite]), np.abs(actual.astype(np.float64)[finite] - truth[finite])
+    differences = np.abs(actual.astype(np.float64)[finite] - truth[finite])
     if np.isnan(differences).any():
         return math.inf
-    whole = sizes.max(initial=0) or 1
-    parts = [...] if pieces is None else [pieces[finite] == piece for piece in np.unique(pieces)]
-    scales = (max(sizes[part].max(initial=0) or whole, _LEAST_SCALE * whole) for part in parts)
-    found = max(float(differences[part].max(initial=0) / scale) for part, scale in zip(parts, scales, strict=True))
+    found = max(float(differences[part].max(initial=0) / scale) for part, scale in scales(truth, pieces))
     # Integers beyond 2^53 can differ although their floats do not.
     return max(found, math.ulp(1)) if is_integer(expected) else found
+
+
+def scales(expected: Array, pieces: Array | None) -> list[tuple[Any, float]]:
+    """For each piece, an index into the finite values, and its largest magnitude."""
+    finite = np.isfinite(expected)
+    sizes = np.abs(expected[finite])
+    whole = sizes.max(initial=0) or 1
+    parts = [...] if pieces is None or not pieces.size else [pieces[finite] == piece for piece in np.unique(pieces)]
+    return [(part, float(max(sizes[part].max(initial=0) or whole, _LEAST_SCALE * whole))) for part in parts]
 
 
 def is_integer(values: object) -> bool:

@@ -39,7 +39,7 @@ class Pick:
     def gap(self, expected: Mapping[str, Array], actual: Mapping[str, Array], tolerance: float) -> Gap:
         found = Gap(0, tolerance)
         for name in self.scores:
-            found = found.worse(_score_gap(expected[name], actual.get(name), tolerance))
+            found = found.worse(score_gap(expected[name], actual.get(name), tolerance))
         truth, own = expected[self.result], actual.get(self.own_result)
         if truth.dtype == bool and own is not None and own.shape == truth.shape and truth.size:
             # A threshold near zero can turn for many values although all of them are close.
@@ -89,7 +89,7 @@ def _only_leaves(graph: Graph, name: str) -> bool:
     )
 
 
-def _score_gap(expected: Array, actual: Array | None, tolerance: float) -> Gap:
+def score_gap(expected: Array, actual: Array | None, tolerance: float) -> Gap:
     if actual is None or actual.shape != expected.shape:
         return Gap(np.inf, tolerance)
     expected, actual = unmasked(expected, actual)

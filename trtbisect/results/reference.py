@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -15,6 +16,7 @@ from trtbisect.graph.precision import widen
 from trtbisect.graph.protos import copied
 from trtbisect.graph.samples import sample_inputs
 from trtbisect.graph.weights import Array
+from trtbisect.results.pieces import with_piece_numbers
 from trtbisect.trials.runtime import Run, Runtime
 
 _HELD_BYTES = 512 << 20
@@ -74,10 +76,14 @@ class Reference:
             for values in (self._values(cut) or {}).values()
         )
 
-    def expected(self, part: Graph, inputs: Mapping[str, Array]) -> Run:
+    def expected(self, part: Graph, inputs: Mapping[str, Array]) -> tuple[Run, Tensors]:
+        """Also the numbers of the pieces, for each output that is joined from some."""
         with self._lock:  # Widening adds to the shared weights.
-            wide = widen(part, interface=True)
-        return self._runtime.run(wide, _typed(wide, inputs), timeout=_SECONDS)
+            wide, pieces = with_piece_numbers(widen(part, interface=True))
+        run = self._runtime.run(wide, _typed(wide, inputs), timeout=_SECONDS)
+        outputs = {name: values for name, values in run.outputs.items() if name in part.outputs}
+        numbers = {name: run.outputs[tensor] for name, tensor in pieces.items() if tensor in run.outputs}
+        return replace(run, outputs=outputs), numbers
 
     def _values(self, names: Collection[str]) -> Tensors | None:
         inner = [] if self.error else [name for name in names if name in self._graph.producer]

@@ -1,10 +1,13 @@
 """What is computed on the elements that a mask selects can be computed on all of them, and selected afterwards."""
 
+from typing import Any
+
 import numpy as np
 from onnx import NodeProto, TensorProto
 
 from trtbisect.graph.protos import attributes, bodies, is_op, names_read, node_key
 from trtbisect.rewrites.tools.all_positions import AllPositions, Content, Twin
+from trtbisect.rewrites.tools.prefix_sums import sums_before
 from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.tools.shaping import ints, joined, operand, padded, scope_of, sizes_of, sliced
 from trtbisect.rewrites.tools.splice import Declined, Operand, Splice
@@ -86,7 +89,7 @@ def _selected(dense: AllPositions, size: str) -> str:
 
 def _scatter(dense: AllPositions, node: NodeProto) -> bool:
     splice, (data, indices, updates) = dense.splice, node.input
-    places, dims, settings = dense.twins[indices], splice.dims(data), attributes(node)
+    places, dims, settings = dense.twins[indices], splice.dims(data), _reduction(node)
     if data in dense.twins or not dims or not isinstance(depth := places.dims[-1], int):
         return False
     twin = dense.twins.get(updates)
@@ -131,6 +134,11 @@ def _dealt_out(dense: AllPositions, source: str, places: Twin, rank: int) -> str
     return splice.op("Gather", padded(splice, source, rank, 0), _turns(dense, places, ints(0)))
 
 
+def _reduction(scatter: NodeProto) -> dict[str, Any]:
+    """Up to 10.8, TensorRT refuses even reduction="none"."""
+    return {name: value for name, value in attributes(scatter).items() if value != b"none"}
+
+
 def _takes_first_rows(splice: Splice, node: NodeProto) -> bool:
     bounds = [
         splice.value(name) if (name := operand(node, slot)) else ints(usual) for slot, usual in ((1, 1), (3, 0), (4, 1))
@@ -141,7 +149,7 @@ def _takes_first_rows(splice: Splice, node: NodeProto) -> bool:
 def _turns(dense: AllPositions, twin: Twin, otherwise: Operand) -> str:
     """The number that each of a twin's rows has in the original."""
     op, chosen = dense.splice.op, dense.chosen(twin, 1)
-    before = op("CumSum", op("Cast", chosen, to=TensorProto.INT32), np.array(0, np.int32), exclusive=1)
+    before = sums_before(dense.splice, op("Cast", chosen, to=TensorProto.INT32))
     return op("Where", chosen, op("Cast", before, to=TensorProto.INT64), otherwise)
 
 
@@ -167,7 +175,7 @@ def _hand_over(dense: AllPositions, node: NodeProto) -> bool:
         splice.op("Slice", packed, *node.input[1:], into=node.output[0])
     else:
         updates = sliced(splice, packed, 0, 0, sizes_of(splice, node.input[1], [0]))
-        splice.op("ScatterND", *node.input[:2], updates, into=node.output[0], **attributes(node))
+        splice.op("ScatterND", *node.input[:2], updates, into=node.output[0], **_reduction(node))
     return True
 
 

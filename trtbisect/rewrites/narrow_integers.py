@@ -49,7 +49,6 @@ def lower_quantization(splice: Splice, node: NodeProto) -> None:
 
 @rewrite("Replaced all the quantized arithmetic around {nodes} with fp32.", *_QUANTIZED, fp32=True)
 def emulate_quantization(splice: Splice, node: NodeProto) -> None:
-    splice.remarks.append("These layers no longer run in int8.")
     _replace_region(splice, node, keeps_int8=False)
 
 

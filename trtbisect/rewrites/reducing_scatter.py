@@ -96,9 +96,8 @@ class _Scatter:
             totals = op(self._reduce, matching, axes=[axis + 1], keepdims=0)
         if self.spans and not is_sparse:
             return op(self._combine, data, totals)
-        indices = op("Expand", places.operand, op("Shape", updates))
-        totals = totals if is_sparse else op("GatherElements", totals, indices, axis=axis)
-        # Repeated indices write the same value.
+        # Never more indices than slots, which older parsers refuse. Repeated ones write the same value.
+        indices = op("Expand", (places if is_sparse else slots.counting(axis, self.rank)).operand, op("Shape", totals))
         values = op(self._combine, op("GatherElements", data, indices, axis=axis), totals)
         return op("ScatterElements", data, indices, values, axis=axis)
 

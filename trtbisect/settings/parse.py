@@ -36,6 +36,7 @@ class WrittenSize(NamedTuple):
 class ParsedFlags:
     settings: Settings = field(default_factory=Settings)
     model: Path | None = None
+    save_engine: Path | None = None
     positionals: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     written_sizes: list[WrittenSize] = field(default_factory=list)
@@ -65,6 +66,7 @@ class Recipient(NamedTuple):
     """It gets the flags that mean nothing to us."""
     is_elsewhere: bool = False
     """It may run on another machine, and so may have files that this one lacks."""
+    saves_engine: bool = False
 
     @classmethod
     def of(cls, trtexec: object = None, check: str | None = None, ssh: str | None = None) -> Recipient:
@@ -121,6 +123,8 @@ class _Reader:
             self.parsed.positionals.append(word)
         elif name == "--onnx":
             self.parsed.model = Path(os.path.expanduser(_required(name, text, "FILE")))
+        elif name == "--saveEngine" and self._recipient.saves_engine:
+            self.parsed.save_engine = Path(os.path.expanduser(_required(name, text, "FILE")))
         elif name in BUILD_FLAGS:
             self._uses.setdefault(BUILD_FLAGS[name], []).append((word, self._value(word)))
         elif name in OTHER_OPTIONS:

@@ -35,10 +35,12 @@ class Candidate:
     """Its shapes are the graph's. Lowering decides whether its precision becomes a flag or a rewrite."""
     fp32_nodes: frozenset[str] = frozenset()
     """The keys of the nodes that stay in fp32."""
+    drops_casts: bool = False
+    """Lowering removes the Casts that it makes needless. A repro keeps them, since one may be the cause."""
 
     @staticmethod
-    def of(graph: Graph, settings: Settings, fp32_nodes: frozenset[str] = frozenset()) -> Candidate:
-        return Candidate(graph, replace(settings, shapes=tuple(graph.shapes.values())), fp32_nodes)
+    def of(graph: Graph, settings: Settings) -> Candidate:
+        return Candidate(graph, replace(settings, shapes=tuple(graph.shapes.values())))
 
     def with_graph(self, graph: Graph) -> Candidate:
         """Another graph, with the settings that name tensors or layers carried over to it."""
@@ -52,10 +54,13 @@ class Candidate:
             input_formats=_carry(settings.input_formats, self.graph.inputs, graph.inputs),
             output_formats=_carry(settings.output_formats, self.graph.outputs, graph.outputs),
         )
-        return Candidate.of(graph, carried, self.fp32_nodes)
+        return self._with(graph, carried)
 
     def with_settings(self, settings: Settings) -> Candidate:
-        return Candidate.of(self.graph, settings, self.fp32_nodes)
+        return self._with(self.graph, settings)
+
+    def _with(self, graph: Graph, settings: Settings) -> Candidate:
+        return replace(Candidate.of(graph, settings), fp32_nodes=self.fp32_nodes, drops_casts=self.drops_casts)
 
     @property
     def is_small(self) -> bool:

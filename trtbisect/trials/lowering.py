@@ -35,7 +35,8 @@ def lowered(candidate: Candidate, toolchain: Toolchain, *, interface: bool = Fal
         kept |= _named_in_fp32(graph, settings.layer_precisions) | _named_in_fp32(graph, settings.layer_output_types)
         settings = replace(settings, layer_precisions=(), layer_output_types=(), precision_constraints=None)
     if precision and toolchain.needs_rewrite(settings):
-        graph, settings = lower(graph, precision, kept, interface=interface), replace(settings, fp16=False, bf16=False)
+        graph = lower(graph, precision, kept, interface=interface, drops_casts=candidate.drops_casts)
+        settings = replace(settings, fp16=False, bf16=False)
     elif chooses_precisions(settings, toolchain) and (layers := _layers_among(graph, kept)):
         graph = _with_usable_names(graph, layers)
         pinned = {node.name: "fp32" for node in all_nodes(graph.nodes) if node_key(node) in layers}

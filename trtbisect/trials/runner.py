@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request, Shortcut
+from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request, RunFiles, Shortcut
 from trtbisect.errors import RefusedFlag
 from trtbisect.graph.index import Graph
 from trtbisect.trials.candidate import Built
@@ -43,6 +43,9 @@ class Conditions:
     started: Future[Outcome] | None = None
     """A build of it that is already running."""
     engine_check: EngineCheck | None = None
+    runs: tuple[RunFiles, ...] = ()
+    """The first of them is timed."""
+    engine: Path | None = None
 
 
 class TrialRunner:
@@ -56,6 +59,7 @@ class TrialRunner:
         written = graph.store.folder / f"candidate{next(self._serial)}.onnx"
         model = how.path or graph.file or written
         request = Request(model, candidate.settings, how.timeout, how.goal, how.verbose, how.fresh)
+        request = replace(request, runs=how.runs, timed=bool(how.runs), engine=how.engine)
         if how.shortcut == "early stop":
             request = replace(request, stops_early=True)
         elif how.shortcut == "timing cache":

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trtbisect.builders.base import Builder, Ending, Goal, Toolchain
+from trtbisect.builders.base import Builder, Ending, Goal, ParsedTensor, Toolchain
 from trtbisect.builders.process import last_line
 from trtbisect.errors import EnvironmentFault, Unreachable
 from trtbisect.files import file_digest
@@ -86,6 +86,24 @@ class Trials:
             yield
         finally:
             self._recalls = before
+
+    @contextmanager
+    def checking(self, engine_check: EngineCheck | None) -> Iterator[None]:
+        """Meanwhile every engine is run by this check, if one is given."""
+        before = self.goal, self.engine_check
+        if engine_check:
+            self.goal, self.engine_check = "run", engine_check
+        try:
+            yield
+        finally:
+            self.goal, self.engine_check = before
+
+    def parsed_tensors(self, built: Built) -> dict[str, ParsedTensor]:
+        """As far as the parser gets."""
+        self.meter.require_time()
+        model = built.graph.store.folder / "parsed.onnx"
+        model.write_bytes(built.content)
+        return self.builder.parsed_tensors(built.graph.file or model, built.settings)
 
     def forget_earlier_runs(self) -> bool:
         """For when the builder no longer does what they saw. Returns whether any was relied on."""

@@ -86,8 +86,6 @@ class SshBuilder(Builder):
         def attempt(connection: _Connection) -> Outcome:
             with connection.cargo().delivered(request) as there:
                 outcome = connection.builder.build(there, cancel)
-                if outcome.passed and request.outputs:
-                    connection.host.link.download(str(there.outputs), request.outputs)
             log = connection.cargo().with_local_paths(outcome.log.replace(str(there.model), request.model.name))
             return replace(outcome, log=log)
 

@@ -24,7 +24,6 @@ from trtbisect.graph.protos import all_tensors
 
 _SENT_AS_IT_IS_BYTES = 1 << 20
 _LEAST_ROOM_BYTES = 1 << 30
-_CHUNK_BYTES = 1 << 20
 
 
 class Cargo:
@@ -43,27 +42,22 @@ class Cargo:
     @contextmanager
     def delivered(self, request: Request) -> Iterator[Request]:
         """The request with the board's paths. Leaving it proves that the link outlasted the build."""
-        stem = f"{self._folder}/{next(self._serial)}"
-        model, inputs, outputs = (Path(stem + suffix) for suffix in (".onnx", "-in.npz", "-out.npz"))
+        model = Path(f"{self._folder}/{next(self._serial)}.onnx")
         with self._lock:
             used = self._send_model(request.model, model)
             self._users.update(used)
             settings = request.settings.with_files(self._side_file)
         try:
-            if request.inputs:
-                self._send(request.inputs, inputs)
             yield replace(
                 request,
                 model=model,
                 settings=settings,
-                inputs=request.inputs and inputs,
-                outputs=request.outputs and outputs,
                 timing_cache=request.timing_cache and Path(self._folder, request.timing_cache.name),
             )
         finally:
             with self._lock:
                 self._users.subtract(used)
-            self._link.run(line("rm", "-f", str(model), str(inputs), str(outputs)))
+            self._link.run(line("rm", "-f", str(model)))
 
     def with_local_paths(self, log: str) -> str:
         """The folder's name is new each time, and would make one failure look like many."""
@@ -76,13 +70,9 @@ class Cargo:
         if path not in self._side_files and os.path.isfile(path):
             folder = f"{self._folder}/file{len(self._side_files)}"
             self._link.run(line("mkdir", folder))
-            self._send(Path(path), remote := Path(folder, os.path.basename(path)))
-            self._side_files[path] = str(remote)
+            self._link.upload(Path(path), remote := f"{folder}/{os.path.basename(path)}")
+            self._side_files[path] = remote
         return self._side_files.get(path, path)
-
-    def _send(self, source: Path, target: Path) -> None:
-        with source.open("rb") as file:
-            self._link.append(str(target), source.stat().st_size, iter(lambda: file.read(_CHUNK_BYTES), b""))
 
     def _send_model(self, source: Path, target: Path) -> set[str]:
         """Returns the files of weights that it refers to."""
@@ -97,7 +87,7 @@ class Cargo:
         except (DecodeError, InputError):  # TensorRT has the last word on a damaged model.
             heavy = []
         if not heavy:
-            self._send(source, target)
+            self._link.upload(source, str(target))
             return set()
         lengths = {digest: weights.data_bytes(tensor, source.parent) for tensor, digest in heavy}
         self._room = max(self._room, 2 * sum(lengths.values()))

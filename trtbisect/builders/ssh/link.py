@@ -108,6 +108,10 @@ class Link:
         # If the file cannot be written, the shell must end before it takes the data for commands.
         self.run(f"head -c {size} >>{line(path)} || exit", chunks)
 
+    def upload(self, source: Path, path: str) -> None:
+        with source.open("rb") as file:
+            self.append(path, source.stat().st_size, iter(lambda: file.read(_CHUNK_BYTES), b""))
+
     def download(self, path: str, target: Path) -> None:
         size = int(self.run(f"wc -c <{line(path)}"))
         with self._lock, target.open("wb") as file:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
 
 from trtbisect.builders.base import Board
-from trtbisect.builders.host import WORKER_FOLDER, Host
+from trtbisect.builders.host import WORKER_FOLDER, Host, Transfer
 from trtbisect.builders.process import Child, ChildOutput, last_line
 from trtbisect.builders.ssh.link import MARK, Link, line
 from trtbisect.errors import InputError, Unreachable
@@ -67,6 +67,15 @@ class RemoteHost(Host):
     def worker_script(self) -> str:
         return f"{self.folder}/worker/start.py"
 
+    @contextlib.contextmanager
+    def transfer(self) -> Iterator[Transfer]:
+        files = _RemoteTransfer(self.link, f"{self.folder}/transfer{next(self._serial)}")
+        try:
+            yield files
+        finally:
+            if files.places:
+                self.link.run(line("rm", "-f", *files.places.values()))
+
     def usable_cores(self) -> int:
         return int(self._facts["cores"] or 1)
 
@@ -83,6 +92,23 @@ class RemoteHost(Host):
             where = self.link.destination
             raise InputError(f"{flag}: {where} has no program {str(given)!r}. Give the path that it has there.")
         return found
+
+
+class _RemoteTransfer(Transfer):
+    def __init__(self, link: Link, stem: str) -> None:
+        self._link, self._stem = link, stem
+        self.places: dict[Path, str] = {}
+
+    def path_there(self, path: Path) -> str:
+        return self.places.setdefault(path, f"{self._stem}-{len(self.places)}")
+
+    def send(self, path: Path) -> str:
+        self._link.upload(path, there := self.path_there(path))
+        return there
+
+    def fetch(self, path: Path) -> None:
+        if self._link.run(f"[ -f {line(self.places[path])} ] && echo yes").strip():
+            self._link.download(self.places[path], path)
 
 
 class _RemoteChild(Child):

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+WARM_UP_MILLISECONDS, TIMED_MILLISECONDS, MOST_RUNS = 100, 500, 200
+
+
 class RunError(Exception):
     """The engine did not load or run."""
 
@@ -58,6 +61,21 @@ class Device:
     def synchronize(self) -> None:
         """A kernel's fault shows only here."""
         self._call("cuCtxSynchronize")
+
+    def milliseconds(self, launch: Any) -> float:
+        """The median time on the GPU, after a warm-up."""
+        start, end = (ctypes.c_void_p(self._create("cuEventCreate", "cuEventDestroy_v2", 0)) for _ in range(2))
+        stream, elapsed = ctypes.c_void_p(self.stream), ctypes.c_float()
+        for budget in (WARM_UP_MILLISECONDS, TIMED_MILLISECONDS):
+            times: list[float] = []
+            while sum(times) < budget and len(times) < MOST_RUNS:
+                self._call("cuEventRecord", start, stream)
+                launch()
+                self._call("cuEventRecord", end, stream)
+                self.synchronize()
+                self._call("cuEventElapsedTime", ctypes.byref(elapsed), start, end)
+                times.append(elapsed.value)
+        return sorted(times)[len(times) // 2]
 
     def release(self) -> None:
         while self._owned:
@@ -121,8 +139,13 @@ def require_gpu() -> Any:
     return cuda
 
 
-def run_engine(session: Session, plan: Any, settings: dict[str, Any], inputs: dict[str, Tensor]) -> Any:
-    """The outputs by name, or None after printing why not. An input that is not given is zeros."""
+def run_engine(
+    session: Session, plan: Any, settings: dict[str, Any], inputs: dict[str, Tensor], on_time: Any = None
+) -> Any:
+    """The outputs by name, or None after printing why not. An input that is not given is zeros.
+
+    With `on_time`, the run is repeated, and that is called with its milliseconds.
+    """
     session.enter("load")
     runtime = engine = context = device = None
     try:
@@ -141,7 +164,7 @@ def run_engine(session: Session, plan: Any, settings: dict[str, Any], inputs: di
         if context is None:
             raise RunError("Inference set up failed: there is no execution context")
         session.enter("run")
-        return infer(session.trt, engine, context, device, settings, inputs)
+        return infer(session.trt, engine, context, device, settings, inputs, on_time)
     except RunError as error:
         say(f"[E] {error}")
         return None
@@ -152,7 +175,13 @@ def run_engine(session: Session, plan: Any, settings: dict[str, Any], inputs: di
 
 
 def infer(
-    trt: Any, engine: Any, context: Any, device: Device, settings: dict[str, Any], inputs: dict[str, Tensor]
+    trt: Any,
+    engine: Any,
+    context: Any,
+    device: Device,
+    settings: dict[str, Any],
+    inputs: dict[str, Tensor],
+    on_time: Any,
 ) -> dict[str, Tensor]:
     by_name = hasattr(context, "execute_async_v3")
     ports = [Port(engine, index, by_name) for index in range(engine.num_io_tensors if by_name else engine.num_bindings)]
@@ -175,11 +204,14 @@ def infer(
             port.address = device.allocate(port.size(padded=True), port.on_host)
             if by_name:
                 context.set_tensor_address(port.name, port.address)
+
+    def launch() -> Any:
+        if by_name:
+            return context.execute_async_v3(device.stream)
+        return context.execute_async_v2([port.address for port in ports], device.stream)
+
     device.synchronize()
-    if by_name:
-        started = context.execute_async_v3(device.stream)
-    else:
-        started = context.execute_async_v2([port.address for port in ports], device.stream)
+    started = launch()
     device.synchronize()
     if not started:
         raise RunError("Error occurred during inference")
@@ -191,6 +223,8 @@ def infer(
             tensor = Tensor(port.dtype, port.shape, device.read(port.address, port.size(), port.on_host))
         if tensor.dtype in ELEMENTS or tensor.dtype == "BF16":
             results[port.name] = tensor.converted("FLOAT") if tensor.dtype == "BF16" else tensor
+    if on_time:
+        on_time(device.milliseconds(launch))
     return results
 
 
@@ -223,9 +257,12 @@ def allocator_for(trt: Any, device: Device, port: Port) -> Any:
     """For an output whose shape depends on the data. It must outlive the run."""
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        held = -1
+
         def reallocate_output(self, name: str, memory: Any, size: int, alignment: int) -> int:
             try:
-                port.address = device.allocate(size, port.on_host)
+                if size > self.held:
+                    port.address, self.held = device.allocate(size, port.on_host), size
             except RunError as error:  # It cannot pass through TensorRT, which gives up on a null address.
                 say(f"[E] {error}")
                 return 0

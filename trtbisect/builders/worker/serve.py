@@ -69,10 +69,7 @@ def answer(session: CachingSession, request: dict[str, Any]) -> dict[str, Any]:
     session.set_verbose(request["verbose"])
     session.load_plugins(request["settings"])
     try:
-        if request["goal"] == "run":
-            result = build_and_run(session, request)
-        else:
-            result = attempt(session, request["goal"], request["model"], request["settings"])
+        result = parse(session, request) if request["goal"] in ("parse", "tensors") else build(session, request)
     except SetupError:
         raise
     except Exception as error:
@@ -81,31 +78,42 @@ def answer(session: CachingSession, request: dict[str, Any]) -> dict[str, Any]:
     return {**result, "stage": session.stage}
 
 
-def attempt(session: Session, goal: str, model: str, settings: dict[str, Any]) -> dict[str, Any]:
-    if goal in ("parse", "tensors"):
-        network, _parser, parsed = session.parse(model, settings)
-        return {"passed": parsed, "tensors": tensor_types(network) if goal == "tensors" else None}
-    engine = session.build(model, settings)
-    return {"passed": engine is not None, "engine_bytes": None if engine is None else engine.nbytes}
+def parse(session: Session, request: dict[str, Any]) -> dict[str, Any]:
+    network, _parser, parsed = session.parse(request["model"], request["settings"])
+    return {"passed": parsed, "tensors": tensor_types(network) if request["goal"] == "tensors" else None}
 
 
-def build_and_run(session: Session, request: dict[str, Any]) -> dict[str, Any]:
-    from .arrays import read_tensors, write_tensors  # Slow to import, and most workers only build.
-    from .execute import require_gpu, run_engine
+def build(session: Session, request: dict[str, Any]) -> dict[str, Any]:
+    if request["goal"] == "run":
+        from .execute import require_gpu  # Slow to import, and most workers only build.
 
-    require_gpu()
+        require_gpu()
     plan = session.build(request["model"], request["settings"])
     if plan is None:
         return {"passed": False}
-    outputs = run_engine(
-        session, plan, request["settings"], read_tensors(request["inputs"]) if request["inputs"] else {}
-    )
-    if outputs is not None and request["outputs"]:
-        try:
-            write_tensors(request["outputs"], outputs)
-        except OSError as error:
-            raise SetupError(f"The engine's outputs cannot be written: {error.strerror}. Free some space.") from None
-    return {"passed": outputs is not None, "engine_bytes": plan.nbytes}
+    try:
+        if request.get("engine"):
+            with open(request["engine"], "wb") as file:
+                file.write(plan)
+        result = run(session, plan, request) if request["goal"] == "run" else {"passed": True}
+    except OSError as error:
+        raise SetupError(f"The engine or its outputs cannot be written: {error.strerror}. Free some space.") from None
+    return {**result, "engine_bytes": plan.nbytes}
+
+
+def run(session: Session, plan: Any, request: dict[str, Any]) -> dict[str, Any]:
+    from .arrays import read_tensors, write_tensors
+    from .execute import run_engine
+
+    times: list[float] = []
+    for number, (source, target) in enumerate(request.get("runs") or [(None, None)]):
+        on_time = times.append if request.get("timed") and not number else None
+        outputs = run_engine(session, plan, request["settings"], read_tensors(source) if source else {}, on_time)
+        if outputs is None:
+            return {"passed": False}
+        if target:
+            write_tensors(target, outputs)
+    return {"passed": True, "milliseconds": times[0] if times else None}
 
 
 def tensor_types(network: Any) -> dict[str, tuple[int, list[int]]]:

@@ -1,7 +1,16 @@
 """All the cures in their one order, the least invasive first. `fix` and the main command's workarounds go down it."""
 
 from trtbisect.fixes.cure import Cure
-from trtbisect.fixes.cures import example_shapes, extra_outputs, fp32_nodes, functions, other_settings, workspace
+from trtbisect.fixes.cures import (
+    example_shapes,
+    extra_outputs,
+    fp32_nodes,
+    functions,
+    older_opset,
+    other_settings,
+    quantization,
+    workspace,
+)
 from trtbisect.fixes.cures.rewriting import by_rewrite
 from trtbisect.rewrites import (
     agreeing_types,
@@ -33,16 +42,29 @@ from trtbisect.rewrites import (
     resampling,
     running_product,
     sequences,
+    spellings,
     unrolled_loop,
     wide_nodes,
+    zero_scales,
 )
 
 CURES = (
     Cure("inline_functions", functions.inlined),
     Cure("example_shapes", example_shapes.larger_shapes, mends=True),
     Cure("larger_workspace", workspace.larger_workspaces),
+    Cure("int8_flag", quantization.int8_flag, needs_nodes=False),
+    by_rewrite(spellings.drop_stated_default),
+    by_rewrite(spellings.state_upper_triangle),
+    by_rewrite(spellings.use_small_letters),
+    by_rewrite(spellings.list_split_sizes),
+    by_rewrite(spellings.list_all_axes),
+    by_rewrite(spellings.slice_the_shape),
+    by_rewrite(spellings.put_time_first),
+    by_rewrite(zero_scales.replace_zero_scales),
+    Cure("older_opset", older_opset.older_opsets),
     by_rewrite(no_ops.remove_no_ops),
     by_rewrite(agreeing_types.agree_types, mends=True),
+    by_rewrite(spellings.match_power_types),
     by_rewrite(narrow_integers.lower_quantization),  # Before folding, which would turn quantized weights into floats.
     by_rewrite(constants.fold_constants),
     by_rewrite(integer_range.count_in_integers),

@@ -48,8 +48,11 @@ def _fixes(rewrite: Rewrite, fault: Fault) -> Iterator[Fix]:
 
 
 def _edited(rewritten: Callable[[Graph], Rewritten], case: Candidate, _: frozenset[str]) -> Candidate | None:
+    return with_result(rewritten(case.graph), case)
+
+
+def with_result(result: Rewritten, case: Candidate) -> Candidate | None:
     """What stands for a node in fp32 stays in fp32."""
-    result = rewritten(case.graph)
     inherited = {key for key, place in result.made.items() if place in case.fp32_nodes}
     kept = case.fp32_nodes | result.fp32_nodes | inherited
     return replace(case.with_graph(result.graph), fp32_nodes=kept) if result.graph else None

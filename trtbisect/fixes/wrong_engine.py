@@ -1,0 +1,101 @@
+"""What an engine's results say: it is right, it rounds too much, or TensorRT computes something else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_
+
+from trtbisect.findings import FixStep
+from trtbisect.fixes.accuracy import AccuracyStep, accuracy_step
+from trtbisect.fixes.fault import FailedBuild
+from trtbisect.fixes.staging import Staging
+from trtbisect.results.engine_chain import EngineChain
+from trtbisect.results.engine_run import EngineRun, Limits
+from trtbisect.results.judge import Judge, rounds
+from trtbisect.results.measure import Comparison
+from trtbisect.results.near_ties import judged_by_scores, with_scores
+from trtbisect.results.tolerance import uses_tf32
+from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.verdict import ANY_FAILURE
+
+ROUNDING_AT_MOST = 10
+"""Times the tolerance. A larger error is not looked for in the rounding."""
+_MARGIN = 3
+
+
+@dataclass(frozen=True)
+class EngineVerdict:
+    chain: EngineChain
+    comparison: Comparison
+    worst: int
+    """The number of the set on which the results are furthest off."""
+
+
+@dataclass(frozen=True)
+class FinerCase:
+    """A model and flags that round less."""
+
+    case: Candidate
+    steps: list[FixStep]
+    search: AccuracyStep | None = None
+
+
+def engine_verdict(staging: Staging, whole: Candidate) -> EngineVerdict | None:
+    """On the engines that were built last. None if they did not run."""
+    if not (chain := staging.chain):
+        return None
+    verdicts = chain.verdicts()
+    if not all(found.passed is not False for found in verdicts) and not staging.outside:
+        verdicts = _without_near_ties(staging, whole, chain, verdicts)
+    worst = max(range(len(verdicts)), key=lambda number: verdicts[number].excess)
+    return EngineVerdict(chain, reduce(and_, verdicts), worst)
+
+
+def finer_cases(whole: Candidate, judge: Judge, staging: Staging, wrong: Comparison) -> Iterator[FinerCase]:
+    """For an engine that rounds more than the CPU foretold. The cheaper one comes first."""
+    toolchain, stages = staging.isolation.trials.toolchain, staging.stages(whole)
+    steps = []
+    if any(map(uses_tf32, stages)):
+        whole = whole.with_settings(replace(whole.settings, no_tf32=True))
+        description = "Turned off TF32, which rounds the matrix products that are in fp32."
+        steps.append(FixStep(description, f"On the engine: {wrong.sentence()}", [], True, cure="no_tf32"))
+        yield FinerCase(whole, steps)
+    if rounds(stages) and (found := accuracy_step(whole, judge, staging.stages, toolchain, _MARGIN)) and found.step:
+        step = replace(found.step, cause=f"On the engine: {wrong.sentence()}")
+        yield FinerCase(found.after, [*steps, step], found)
+
+
+def as_failed_build(staging: Staging, whole: Candidate, verdict: EngineVerdict) -> FailedBuild | None:
+    """The stage at fault, ready to be reduced. None if a second engine of it does not show the error."""
+    trials, chain = staging.isolation.trials, verdict.chain
+    run = chain.worst_run(verdict.worst)
+    limits = Limits(None, deviation=chain.judge.tolerance(chain.stages, on_engine=True))
+    check = EngineRun(trials.builder, run.stage, trials.runtime, run.inputs, limits)
+    trial = check.trial_of(run.stage.graph, run.outputs)
+    if not (failure := ANY_FAILURE.met_by(trial)):
+        return None
+    case = next(piece.case for piece in staging.pieces(whole) if piece.built.digest == run.stage.digest)
+    return FailedBuild(whole, case, trial, failure, staging.stage_with, check.for_an_error_of(trial.outcome.deviation))
+
+
+def _without_near_ties(
+    staging: Staging, whole: Candidate, chain: EngineChain, verdicts: list[Comparison]
+) -> list[Comparison]:
+    (stage,), judge, trials = chain.stages, chain.judge, staging.isolation.trials
+    picks = judge.picks_in([stage.graph])
+    wrong = {name for found in verdicts for name, gap in found.gaps.items() if gap.excess > 1}
+    if not wrong <= {name for pick in picks for name in pick.outputs}:
+        return verdicts
+    scored = trials.lowered(stage.with_graph(with_scores(stage.graph, picks)))
+    second = EngineChain(judge, [scored], staging.folder)
+    digest, runs = second.files_for(scored)
+    if not (trial := trials.build(scored, attempt=digest, goal="run", runs=runs)).outcome.passed:
+        return verdicts
+    second.take(scored, runs, trial.outcome)
+    tolerances, judged = judge.tolerances([stage], on_engine=True), []
+    for found, values in zip(verdicts, second.values, strict=True):
+        by_scores = judged_by_scores(judge, picks, values, tolerances).gaps if found.passed is False else {}
+        judged.append(replace(found, gaps={**found.gaps, **by_scores}))
+    return judged

@@ -1,0 +1,158 @@
+"""Nodes that TensorRT's parser reads wrongly, without any error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from onnx import NodeProto, TensorProto
+
+from trtbisect.builders.base import Toolchain
+from trtbisect.graph.bodies import inline_functions
+from trtbisect.graph.index import Graph
+from trtbisect.graph.protos import all_nodes, attributes, is_op, node_key
+from trtbisect.settings.flag import Release
+from trtbisect.trials.candidate import Candidate
+
+_ALL: Release = (99, 0)
+_NONE: Release = (0, 0)
+_REDUCTIONS = tuple(f"Reduce{kind}" for kind in ("L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"))
+
+
+@dataclass(frozen=True)
+class KnownMisread:
+    operators: tuple[str, ...]
+    applies: Callable[[Graph, NodeProto], object]
+    effect: str
+    """Completes "TensorRT ..."."""
+    classic_before: Release
+    rtx_before: Release = _NONE
+    source: str = "run on 8.5; the parser's source of 8.6, 9.3 and 10.1"
+
+    def is_in(self, toolchain: Toolchain) -> bool:
+        if not toolchain.version:
+            return False
+        release = tuple(map(int, toolchain.version.split(".")[:2]))
+        return release < {"TensorRT": self.classic_before, "TensorRT-RTX": self.rtx_before}.get(
+            toolchain.product, _NONE
+        )
+
+
+@dataclass(frozen=True)
+class Misread:
+    """Its places in one model."""
+
+    effect: str
+    keys: list[str]
+
+    def cause(self, toolchain: Toolchain) -> str:
+        return f"{toolchain.name} {self.effect}."
+
+
+def _has(name: str, *unless: object) -> Callable[[Graph, NodeProto], bool]:
+    """Whether the node has this attribute, with a value other than those."""
+    return lambda _, node: attributes(node).get(name) not in (None, *unless)
+
+
+def _keeps_an_axis(graph: Graph, node: NodeProto) -> bool:
+    if not any(node.input[1:]):
+        return bool(attributes(node).get("noop_with_empty_axes"))
+    axes, dims = graph.proof.small_value(node.input[1]), graph.proof.dims.get(node.input[0])
+    if axes is not None and not axes.size:
+        return bool(attributes(node).get("noop_with_empty_axes"))
+    return axes is None or dims is None or axes.size < len(dims)
+
+
+def _takes_a_part(graph: Graph, node: NodeProto) -> bool:
+    settings, dims = attributes(node), graph.proof.dims.get(node.input[0])
+    if dims is None:
+        return bool(settings.get("start")) or "end" in settings
+    return dims[settings.get("start") : settings.get("end")] != dims
+
+
+def _splits_unevenly(graph: Graph, node: NodeProto) -> bool:
+    settings, dims = attributes(node), graph.proof.dims.get(node.input[0])
+    count = settings.get("num_outputs", 0)
+    return bool(count) and (not dims or graph.proof.quotient(dims[settings.get("axis", 0)], count) is None)
+
+
+def _has_crossed_bounds(graph: Graph, node: NodeProto) -> bool:
+    bounds = [graph.proof.small_value(name) for name in node.input[1:] if name]
+    return len(bounds) == 2 and bounds[0] is not None and bounds[1] is not None and bool(bounds[0] > bounds[1])
+
+
+def _writes_uint8(graph: Graph, node: NodeProto) -> bool:
+    return graph.facts[node.output[0]].elem_type == TensorProto.UINT8
+
+
+_PARSED = "run on 8.5; the layers that TensorRT-RTX 1.4 to 1.7 parse"
+KNOWN_MISREADS = (
+    KnownMisread(_REDUCTIONS, _keeps_an_axis, "ignores the `axes` input of a reduction, and reduces all axes", (10, 0)),
+    KnownMisread(("Shape",), _takes_a_part, "ignores `start` and `end` of Shape", (10, 0)),
+    KnownMisread(("Split",), _splits_unevenly, "gets the sizes of an uneven Split by `num_outputs` wrong", (10, 0)),
+    KnownMisread(
+        ("ScatterElements", "ScatterND"),
+        _has("reduction", b"none"),
+        "ignores the `reduction` of a scatter, and overwrites",
+        (10, 0),
+    ),
+    KnownMisread(("Resize",), _has("axes"), "ignores `axes` of Resize", (10, 0)),
+    KnownMisread(("Resize",), _has("antialias", 0), "ignores `antialias` of Resize", (10, 0)),
+    KnownMisread(
+        ("Resize",),
+        _has("keep_aspect_ratio_policy", b"stretch"),
+        "ignores `keep_aspect_ratio_policy` of Resize",
+        (10, 0),
+    ),
+    KnownMisread(
+        ("LpPool",),
+        lambda _, node: max(attributes(node).get("dilations", [1])) > 1,
+        "ignores the `dilations` of LpPool",
+        (9, 0),
+        source="run on 8.5",
+    ),
+    KnownMisread(
+        ("Clip",), _has_crossed_bounds, "gets a Clip wrong whose `min` is above its `max`", (9, 0), source="run on 8.5"
+    ),
+    KnownMisread(
+        ("GridSample",),
+        _has("mode", b"nearest", b"bilinear", b"bicubic"),
+        'samples the nearest pixel for a GridSample whose `mode` is "linear" or "cubic"',
+        _ALL,
+        (1, 6),
+        f"{_PARSED}; the parser's source of 10.1; user reports for 10.13 and 11.1",
+    ),
+    KnownMisread(
+        ("Trilu",),
+        lambda _, node: "upper" not in attributes(node),
+        "keeps the lower triangle for a Trilu without `upper`",
+        _ALL,
+        _ALL,
+        f"{_PARSED}; the parser's source of 8.6 to 10.1",
+    ),
+    KnownMisread(
+        ("GRU", "LSTM", "RNN"), _has("layout", 0), "ignores layout=1 of a recurrent layer", _ALL, _ALL, _PARSED
+    ),
+    KnownMisread(("SpaceToDepth",), _has("mode", b"DCR"), "ignores the `mode` of SpaceToDepth", _ALL, _ALL, _PARSED),
+    KnownMisread(
+        ("QuantizeLinear",),
+        _writes_uint8,
+        "reads uint8 Q/DQ as int8, or refuses it",
+        _NONE,
+        _ALL,
+        "the warning of TensorRT-RTX 1.7",
+    ),
+)
+
+
+def known_misreads(case: Candidate, toolchain: Toolchain) -> Iterator[Misread]:
+    """A node in a local function is known by its key in the model with the functions inlined."""
+    rows = [row for row in KNOWN_MISREADS if row.is_in(toolchain)]
+    operators = {operator for row in rows for operator in row.operators}
+    graph = case.graph
+    if any(is_op(node, *operators) for function in graph.model.functions for node in all_nodes(function.node)):
+        graph = inline_functions(graph) or graph
+    nodes = [node for node in all_nodes(graph.nodes) if node.op_type in operators]
+    for row in rows:
+        if keys := [node_key(node) for node in nodes if is_op(node, *row.operators) and row.applies(graph, node)]:
+            yield Misread(row.effect, keys)

@@ -45,7 +45,9 @@ class Example:
 def fix_refused_models(only: Sequence[str] = ()) -> dict[str, str]:
     """How each ended: fixed, differs, blocked, environment or error. `only` are parts of names."""
     with tempfile.TemporaryDirectory() as folder:
-        examples = [one for one in _examples(Path(folder)) if not only or any(part in one.name for part in only)]
+        examples = [
+            one for one in conformance_examples(Path(folder)) if not only or any(part in one.name for part in only)
+        ]
         with closing(open_builder()) as builder:
             refused = [
                 one for one in examples if not builder.build(Request(one.path, Settings(), _BUILD_SECONDS)).passed
@@ -54,7 +56,7 @@ def fix_refused_models(only: Sequence[str] = ()) -> dict[str, str]:
             return dict(zip((one.name for one in refused), pool.map(_ending, refused), strict=True))
 
 
-def _examples(folder: Path) -> Iterator[Example]:
+def conformance_examples(folder: Path) -> Iterator[Example]:
     """Those with plain types and repeatable results. Small inputs after the first become constants."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The cases overflow on purpose.

@@ -20,6 +20,7 @@ from models.kernels import KERNELS
 from models.resnets import resnet18_with_a_crash, resnet50_with_a_late_failure
 from scripts.bench.conformance import sweep_conformance
 from scripts.bench.contest import Contest
+from scripts.bench.engine_suite import engines
 from scripts.bench.fix_suites import FIX_SUITES
 from scripts.bench.logs import FILLERS, explain_large_log
 from scripts.bench.precision_suite import precision
@@ -171,7 +172,7 @@ SUITES = (
         for suite in (corpus, seeds, reordered, resnet, minilm, published, ssh, scale, logs, conformance, gpu)
     }
     | FIX_SUITES
-    | {"precision": precision}
+    | {"precision": precision, "engines": engines}
 )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import trtbisect
 from models.parts import const, model, node, value, weights
-from trtbisect.builders.base import Request
+from trtbisect.builders.base import Request, RunFiles
 from trtbisect.builders.choose import open_builder
 from trtbisect.results.tensors import load_npz, save_npz
 from trtbisect.settings.parse import parse_flags
@@ -20,7 +20,7 @@ def engine_outputs(python, path, flags, inputs):
     save_npz(given, inputs)
     with closing(open_builder(python, None, None, (), ())) as builder:
         settings = builder.accept(parse_flags(flags).settings)[0]
-        outcome = builder.build(Request(path, settings, None, "run", inputs=given, outputs=got))
+        outcome = builder.build(Request(path, settings, None, "run", runs=(RunFiles(given, got),)))
     assert outcome.passed, outcome.log
     return load_npz(got)
 

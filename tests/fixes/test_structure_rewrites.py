@@ -273,13 +273,10 @@ def test_col2im(seed, check):
         ((5, 6, 7), "kernel_shape=[2,2,3] strides=[1,2,2] auto_pad='SAME_LOWER'"),
     ],
 )
-def test_pooling(op, shape, settings, check, declines):
+def test_pooling(op, shape, settings, check):
     feeds, outputs = {"x": floats(2, 2, *shape).round()}, ["y", "i"][: 1 + (op == "MaxPool")]
     proto = model_of(f"{op} x {settings} > {' '.join(outputs)}", feeds, None, 19, {"x": "n c h"}, outputs)
-    if "count_include_pad" in op and "ceil_mode" in settings:
-        assert declines(gather_instead_of_pooling, proto)
-    else:
-        check(gather_instead_of_pooling, proto, feeds, {"x": floats(1, 3, shape[0] + 1, *shape[1:])})
+    check(gather_instead_of_pooling, proto, feeds, {"x": floats(1, 3, shape[0] + 1, *shape[1:])})
 
 
 @pytest.mark.parametrize(("opset", "settings"), [(13, "sampling_ratio=1"), (16, "sampling_ratio=2 spatial_scale=0.5")])

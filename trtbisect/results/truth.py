@@ -21,6 +21,8 @@ from trtbisect.trials.runtime import Run, Runtime
 
 _NOISE_MARGIN = 8
 _SECONDS = 900
+_BETWEEN_RUNTIMES = 1e-3
+"""onnxruntime approximates functions such as tanh, and the reference evaluator does not."""
 _GIVE_INPUTS = "Give real ones with --load-inputs."
 
 
@@ -55,7 +57,9 @@ class Truth:
         """With `excuses`, a set proves nothing where the original itself magnifies a rounding error as much."""
         if reason := why_unusable(expected, self.tolerances):
             return Comparison(reason=reason)
-        tolerances = tolerances or self.tolerances
+        if not tolerances:
+            least = _BETWEEN_RUNTIMES if expected.by_reference else 0
+            tolerances = {name: max(own, least) for name, own in self.tolerances.items()}
         found = self._gaps(expected.outputs, actual, tolerances)
         if found.passed:
             return found

@@ -18,8 +18,6 @@ def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> None:
     wants_indices, rank, power = any(node.output[1:]), len(settings["kernel_shape"]), settings.get("p", 2)
     if source.dtype.kind != "f" or (wants_indices and settings.get("storage_order")):
         raise Declined("it pools integers, or gives indices in column-major order.")
-    if settings.get("ceil_mode") and settings.get("count_include_pad"):
-        raise Declined("it has both ceil_mode and count_include_pad, on which runtimes do not agree.")
     image = source.to(np.result_type(source.dtype, np.float32))
     if node.op_type == "LpPool":
         image = image.holding(op("Pow", image.apply("Abs").operand, np.array(power, image.dtype)))

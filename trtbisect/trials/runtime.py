@@ -39,6 +39,8 @@ class Run:
     """False if onnxruntime crashed or took too long, which says nothing about the model."""
     loaded: bool = True
     """False if onnxruntime refused the model before it saw any input."""
+    by_reference: bool = False
+    """ONNX's reference evaluator has run it."""
 
     @property
     def reason(self) -> str:

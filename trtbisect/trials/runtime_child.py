@@ -64,7 +64,7 @@ def main() -> None:
             if run is None:
                 raise RuntimeError
             results = run(inputs)
-            reply["outputs"] = results if wants_outputs else {}
+            reply = {"outputs": results if wants_outputs else {}, "by_reference": refusal is not None}
         except Exception as error:
             cause = refusal or error
             reply = {"error": str(cause).replace(model, "the model") or type(cause).__name__, "loaded": not refusal}

@@ -1,0 +1,138 @@
+"""What `fix` does with the results of an engine. The engines are stand-ins; tests/gpu/ has real ones."""
+
+import numpy as np
+import onnx
+import pytest
+
+import trtbisect
+from models.parts import const, model, node, value, weights
+from tests.standin_runtime import OnnxRuntimeBuilder, run_model
+from trtbisect import api
+from trtbisect.errors import InputError
+from trtbisect.graph.protos import copied
+
+RANGE = ["--minShapes=x:1x8", "--optShapes=x:4x8", "--maxShapes=x:9x8"]
+
+
+class Miscomputing(OnnxRuntimeBuilder):
+    """Its engines compute one operator as another, where `when` holds for their inputs."""
+
+    def __init__(self, operator, wrong, when=lambda inputs: True):
+        super().__init__()
+        self._operator, self._wrong, self._when = operator, wrong, when
+
+    def compute(self, proto, inputs, settings):
+        proto = copied(proto)
+        for each in proto.graph.node:
+            if each.op_type == self._operator and self._when(inputs):
+                each.op_type = self._wrong
+        return super().compute(proto, inputs, settings)
+
+
+class Noisy(OnnxRuntimeBuilder):
+    """Its engines scale their inputs a little, unless TF32 is off."""
+
+    def __init__(self, noise):
+        super().__init__()
+        self._noise = noise
+
+    def compute(self, proto, inputs, settings):
+        factors = 1 + (0 if settings.no_tf32 else self._noise) * np.linspace(-1, 1, 8, dtype=np.float32)
+        return run_model(proto, {name: values * factors for name, values in inputs.items()})
+
+
+@pytest.fixture
+def fix(tmp_path, monkeypatch):
+    def start(proto, builder, *flags, **options):
+        onnx.save(proto, tmp_path / "model.onnx")
+        monkeypatch.setattr(api, "_builder_for", lambda _: builder)
+        return trtbisect.fix(tmp_path / "model.onnx", flags, output=tmp_path / "out", **options)
+
+    return start
+
+
+def layers(middle="Softsign", rows="n"):
+    nodes = [node("MatMul", "x w", "a"), node(middle, "a", "b"), node("Neg", "b", "c"), node("Add", "c x", "y")]
+    return model(nodes, [value("x", "FLOAT", [rows, 8])], [value("y", "FLOAT", [rows, 8])], [weights("w", [8, 8])], 18)
+
+
+def sets_run(builder):
+    return [len(request.runs) for request in builder.requests if request.runs]
+
+
+def test_a_right_engine_is_checked_timed_and_saved(fix, tmp_path):
+    builder, engine = OnnxRuntimeBuilder(), tmp_path / "new/model.engine"
+    result = fix(layers(), builder, *RANGE, f"--saveEngine={engine}")
+    report = result.report["fix"]
+    assert (result.exit_code, report["checked"]["by"], report["milliseconds"]) == (3, "engine", 1.5)
+    (checked,) = (request for request in builder.requests if request.runs)
+    assert {run.shapes["x"] for run in checked.runs} >= {(1, 8), (4, 8), (9, 8)}
+    assert engine.read_text() == f"engine {builder.requests.index(checked) + 1}"
+    assert report["stages"][0]["engine"] == str(engine)
+
+
+def test_no_run_says_what_was_checked_instead(fix):
+    report = fix(layers(), builder := Miscomputing("Softsign", "Tanh"), *RANGE, run=False).report["fix"]
+    assert (report["checked"]["by"], report["milliseconds"], sets_run(builder)) == ("onnxruntime", None, [])
+    assert "The engine was not run: you gave --no-run." in report["checked"]["summary"]
+
+
+def test_a_machine_that_runs_no_engine_is_no_failure(fix):
+    result = fix(layers(), OnnxRuntimeBuilder(fault=lambda *_: ("load", "Engine deserialization failed")), *RANGE)
+    assert (result.status, result.report["fix"]["checked"]["by"]) == ("builds", "onnxruntime")
+
+
+def test_a_wrong_engine_is_reduced_cured_and_reported(fix):
+    only_at_the_largest = Miscomputing("Softsign", "Tanh", lambda inputs: max(map(len, inputs.values())) == 9)
+    result = fix(layers(), only_at_the_largest, *RANGE)
+    report = result.report["fix"]
+    assert (result.status, report["checked"]["by"], report["checked"]["passed"]) == ("fixed", "engine", True)
+    assert [(step["cure"], step["nodes"]) for step in report["steps"]] == [("expand_composites", ["Softsign_b"])]
+    (bug,) = report["bugs"]
+    assert [each.op_type for each in onnx.load(result.directory / bug["repro"]).graph.node] == ["Softsign"]
+    assert (result.directory / bug["bundle"]).with_name("expected.npz").exists()
+
+
+def test_a_wrong_engine_without_a_cure_is_blocked_and_can_be_split(fix):
+    result = fix(layers("Sin"), Miscomputing("Sin", "Cos"), *RANGE)
+    (obstacle,) = result.report["fix"]["remaining"]
+    assert (result.exit_code, obstacle["nodes"], obstacle["at_fault"]) == (5, ["Sin_b"], "tensorrt")
+    assert not (result.directory / "fixed.onnx").exists()
+    report = fix(layers("Sin"), Miscomputing("Sin", "Cos"), *RANGE, split=True).report["fix"]
+    assert (report["status"], report["checked"]["by"], report["checked"]["passed"]) == ("split", "engine", True)
+
+
+def test_approximate_accepts_a_wrong_engine_and_says_so(fix):
+    result = fix(layers("Sin"), Miscomputing("Sin", "Cos"), *RANGE, approximate=True)
+    report = result.report["fix"]
+    assert (result.exit_code, report["exact"], report["checked"]["passed"]) == (0, False, False)
+
+
+def test_an_engine_that_rounds_too_much_loses_tf32(fix):
+    report = fix(layers("Relu", 4), Noisy(0.004), tolerance=0.001).report["fix"]
+    assert ([step["cure"] for step in report["steps"]], report["stages"][0]["flags"]) == (["no_tf32"], ["--noTF32"])
+
+
+def near_tie():
+    nodes = [node("Mul", "x zero", "a"), node("Add", "x a", "s"), node("ArgMax", "s", "y", axis=1, keepdims=0)]
+    return model(nodes, [value("x", "FLOAT", [1, 8])], [value("y", "INT64", [1])], [const("zero", 0, "FLOAT")], 18)
+
+
+def test_a_near_tie_is_no_wrong_result_but_a_wrong_pick_is(fix, tmp_path):
+    np.savez(inputs := tmp_path / "in.npz", x=np.float32([[1.0001, 0, 0, 0, 0, 0, 0, 1]]))
+    assert fix(near_tie(), Noisy(2e-4), load_inputs=inputs).status == "builds"
+    assert fix(near_tie(), Miscomputing("ArgMax", "ArgMin"), load_inputs=inputs).status == "blocked"
+
+
+def test_an_engine_that_faults_while_it_runs_is_cured(fix):
+    def fault(proto, inputs):
+        has_it = any(each.op_type == "Softsign" for each in proto.graph.node)
+        return has_it and ("run", "CUDA error 700 in cuCtxSynchronize: an illegal memory access was encountered")
+
+    report = fix(layers(), OnnxRuntimeBuilder(fault=fault), *RANGE).report["fix"]
+    assert (report["status"], report["checked"]["by"], len(report["bugs"])) == ("fixed", "engine", 1)
+
+
+def test_the_engine_never_replaces_a_model(fix, tmp_path):
+    with pytest.raises(InputError, match="is a folder or a model"):
+        fix(layers(), OnnxRuntimeBuilder(), f"--saveEngine={tmp_path / 'model.onnx'}")

@@ -113,10 +113,11 @@ def test_an_overflow_is_reduced_to_the_node_that_overflows(reduce, planted, stro
 def test_the_workaround_keeps_the_writer_and_the_reader_of_the_large_tensor_in_fp32(reduce, planted, capsys):
     result = reduce(planted(), "--fp16", builder=OnnxRuntimeBuilder(True), accuracy=True, workarounds=True)
     first = result.report["workarounds"][0]
-    assert first["description"].endswith("as it is: /blocks.1/MatMul_large, /blocks.1/MatMul_scaled.")
+    assert first["description"].startswith("MatMul node /blocks.1/MatMul_large reaches 120,000; fp16 ends at 65,504.")
+    assert result.report["at_fault"] == "model" and "no bug in TensorRT" in result.report["next_step"]
     print_summary(result, None)
     summary = " ".join(capsys.readouterr().out.split())
-    assert "The repro passes with precision: fp32" in summary and "Your full model passes with it" in summary
+    assert "Your full model passes with it" in summary and "; send " not in summary
 
 
 def test_a_cut_that_begins_after_the_overflow_does_not_keep_the_repro_from_being_minimal(reduce, planted):
@@ -127,10 +128,42 @@ def test_a_cut_that_begins_after_the_overflow_does_not_keep_the_repro_from_being
 @pytest.mark.parametrize("needs", [1, 2])
 def test_no_workaround_for_an_overflow_relies_on_what_tensorrt_chose_by_timing(reduce, planted, needs):
     report = reduce(planted(), "--fp16", builder=ChoosingBuilder(needs), accuracy=True, workarounds=True).report
-    pinned, all_fp32 = report["workarounds"]
+    (pinned,) = report["workarounds"]
+    (precisions,) = [flag for flag in pinned["flags"] if flag.startswith("--layerPrecisions")]
     assert report["repro"]["nodes"] == needs
-    assert "--layerPrecisions=/blocks.1/MatMul_large:fp32,/blocks.1/MatMul_scaled:fp32" in pinned["flags"]
-    assert (all_fp32["flags"], report["tried"]) == ([], [])
+    assert "/blocks.1/MatMul_large:fp32" in precisions and "/blocks.1/MatMul_scaled:fp32" in precisions
+
+
+def test_an_engine_that_is_right_by_luck_does_not_pass(reduce, planted):
+    class Lucky(OnnxRuntimeBuilder):
+        def compute(self, proto, inputs, settings):
+            return run_in_fp16(proto, inputs, settings.fp16 and ("*", "fp16") in settings.layer_precisions)
+
+    report = reduce(planted(), "--fp16", builder=Lucky(), accuracy=True, workarounds=True).report
+    assert (report["status"], report["at_fault"], len(report["workarounds"])) == ("reduced", "model", 1)
+    assert [entry["name"] for entry in report["repro"]["node_list"]] == ["/blocks.1/MatMul_large"]
+    assert any("was right this time" in note for note in report["notes"])
+
+
+def test_a_fault_that_is_there_in_fp32_is_tensorrts_and_gets_no_advice_on_precision(reduce):
+    class Miscomputing(OnnxRuntimeBuilder):
+        def compute(self, proto, inputs, settings):
+            for each in proto.graph.node:
+                each.op_type = "Relu" if each.op_type == "Abs" else each.op_type
+            return super().compute(proto, inputs, settings)
+
+    result = reduce(chain(), "--fp16", builder=Miscomputing(), accuracy=True, workarounds=True)
+    assert (ops(result), result.report["at_fault"], result.report["workarounds"]) == (["Abs"], "tensorrt", [])
+    assert not any("fp32" in each["description"] for each in result.report["tried"])
+
+
+def test_a_node_that_only_rounds_does_not_explain_a_large_error(reduce):
+    class Miscomputing(OnnxRuntimeBuilder):
+        def compute(self, proto, inputs, settings):
+            factor = np.prod([{"Neg": 1.03, "Sqrt": 2}.get(each.op_type, 1) for each in proto.graph.node])
+            return {name: values * factor for name, values in run_model(proto, inputs).items()}
+
+    assert ops(reduce(chain(), builder=Miscomputing(), accuracy=True)) == ["Sqrt"]
 
 
 def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_timing(reduce, monkeypatch):
@@ -145,15 +178,17 @@ def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_t
     monkeypatch.setitem(KERNELS, "fp16_overflow", rounding)
     proto, options = haystack(["fp16_overflow"], 2), {"atol": 1e-5, "rtol": 1e-5, "workarounds": True}
     report = reduce(proto, "--fp16", builder=ChoosingBuilder(), accuracy=True, **options).report
-    pinned, unfused, _ = report["workarounds"]
+    descriptions = [each["description"] for each in report["workarounds"]]
     assert report["failure"]["cause"].startswith("Accuracy mismatch: values")
-    assert pinned["description"].endswith("/blocks.1/MatMul_large, /blocks.1/MatMul_scaled.")
-    assert unfused["description"].endswith("so check every new engine.")
+    assert any("(/blocks.1/MatMul_large, /blocks.1/MatMul_scaled) in fp32" in words for words in descriptions), (
+        descriptions
+    )
+    assert any(words.endswith("so check every new engine.") for words in descriptions)
 
 
 def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):
     stats = reduce(planted(blocks=10), "--fp16", accuracy=True, jobs=1).report["stats"]
-    assert [nodes for _, nodes in stats["nodes_left"]] == [212, 1]
+    assert [nodes for _, nodes in stats["nodes_left"]] == [212, 4, 2, 1]
     assert (stats["strategies"]["blame"]["builds"], stats["strategies"]["windows"]["builds"]) == (1, 0)
 
 
@@ -254,7 +289,6 @@ def test_a_model_that_onnxruntime_cannot_run_has_no_accuracy_but_runs(reduce):
         ([], {"accuracy": True, "rtol": -1}, "from 0 up"),
         ([], {"accuracy": True, "atol": float("nan")}, "from 0 up"),
         ([], {"run": True, "check": "true"}, "remove --run"),
-        ([], {"accuracy": True, "trtexec": "trtexec"}, "use --python"),
         ([], {"accuracy": True, "anonymize": True}, "remove --anonymize"),
         (["--int8"], {"accuracy": True}, "add --calib"),
         (["--inputIOFormats=fp16:chw16"], {"accuracy": True}, "I/O format"),

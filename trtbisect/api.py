@@ -172,9 +172,14 @@ def fix(
         tolerance=tolerance,
         no_run=not run,
     )
-    meter, builder = Meter(budget, progress), _builder_for(options)
+    return run_fix(options, meter=Meter(budget, progress))
+
+
+def run_fix(options: Options, builder: Builder | None = None, meter: Meter | None = None) -> Result:
+    """As `run_job`, for `fix`."""
+    meter, builder = meter or Meter(options.budget), builder or _builder_for(options)
     with writing_to(options.output), closing(builder), claimed(options.output, options.model) as folder:
-        start_early(builder, None, parsed.settings, timeout, jobs)
+        start_early(builder, None, options.flags.settings, options.timeout, options.jobs)
         from trtbisect.fix_pipeline import FixPipeline
 
         return Result(options.output, FixPipeline(options, builder, meter, folder).run())

@@ -96,6 +96,8 @@ class Pipeline:
         start, baseline = self._first_failing_baseline(opened, original)
         findings.failure = baseline.machine_fault or ANY_FAILURE.met_by(baseline)
         require_sound_machine(baseline)
+        if self._rounding:
+            start, baseline = self._from_rounding(self._rounding, isolation, original) or (start, baseline)
         if not (failure := findings.failure):
             self._conclude_without_failure(baseline, machine)
             self._warn_of_misreads(isolation.trials, original, original if baseline.outcome.passed else None)
@@ -103,9 +105,6 @@ class Pipeline:
         machine.suspect(failure)
         if failure.kind in ("cuda-fault", "gpu-memory"):
             self._examine_machine()
-
-        if self._rounding:
-            start, baseline = self._from_rounding(self._rounding, isolation, original) or (start, baseline)
 
         def on_improvement(repro: Repro) -> None:
             machine.control(repro)
@@ -136,14 +135,16 @@ class Pipeline:
                     self._note(f"Set {number} of the {len(sets)} in {options.load_inputs} is the first to fail.")
                 sets = [inputs, *(other for other in sets if other is not inputs)]
                 break
-        trials.engine_check = check = check.for_an_error_of(trial.outcome.deviation)
-        self._results.save_values = check.save_values
         self._findings.notes += check.notes
         may_be_luck = trial.outcome.passed and chooses_precisions(original.settings, trials.toolchain)
         if limits and (may_be_luck or trial.outcome.stage == "accuracy"):
             self._rounding = rounding_fault(trials, opened.source, sets, trial.outcome.deviation)
+        error = trial.outcome.deviation
         if self._rounding and may_be_luck:
             self._note(wrong_results.lucky_engine_note(self._rounding))
+            error = self._rounding.deviation
+        trials.engine_check = check = check.for_an_error_of(error)
+        self._results.save_values = check.save_values
         return start, trial
 
     def _from_rounding(
@@ -152,11 +153,14 @@ class Pipeline:
         """The CPU has found the cause and the cure, so the workaround comes before the reduction."""
         from trtbisect import wrong_results
 
-        self._results.make_room()
-        if self._options.workarounds:
-            wrong_results.verify_cure(rounding, self._findings, isolation.trials, self._folder, isolation.repeats)
+        findings = self._findings
         with self._meter.during("blame"):
-            return wrong_results.failing_part(rounding, isolation.trials, original)
+            found = wrong_results.failing_part(rounding, isolation.trials, original)
+        findings.failure = findings.failure or (found[1].failure if found else None)
+        if findings.failure and self._options.workarounds:
+            self._results.make_room()
+            wrong_results.verify_cure(rounding, findings, isolation.trials, self._folder, isolation.repeats)
+        return found
 
     def _warn_of_misreads(self, trials: Trials, original: Built, parsed: Built | None) -> None:
         from trtbisect.wrong_results import misread_notes

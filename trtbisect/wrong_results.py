@@ -54,13 +54,15 @@ def verify_cure(rounding: RoundingFault, findings: Findings, trials: Trials, fol
 
 def blame_for(rounding: RoundingFault) -> Attribution:
     cause = "Half precision on the CPU gives the same error, so this is no bug in TensorRT."
-    return Attribution("model", f"{cause} {rounding.reasons[0]} `trtbisect fix` with the same flags mends the model.")
+    return Attribution(
+        "model", f"{cause} {rounding.found.first_reason} `trtbisect fix` with the same flags mends the model."
+    )
 
 
 def lucky_engine_note(rounding: RoundingFault) -> str:
     return (
-        "This engine is right, but the next may be wrong: TensorRT chooses precisions anew in each build, and all in "
-        f"half precision the results are wrong. {rounding.reasons[0]} `trtbisect fix` with the same flags prevents it."
+        "The full model's engine was right this time, but TensorRT chooses the precisions anew in each build. "
+        f"All in half precision, the results are wrong. {rounding.found.first_reason}"
     )
 
 

@@ -10,10 +10,19 @@ import numpy as np
 import tensorrt
 from polygraphy.backend.trt import EngineFromBytes, TrtRunner
 
+
+def run(folder: Path) -> None:
+    with TrtRunner(EngineFromBytes((folder / "model.engine").read_bytes())) as runner:
+        given, types = np.load(folder / "inputs.npz"), runner.get_input_metadata(use_numpy_dtypes=True)
+        np.savez(
+            folder / "outputs.npz", **runner.infer({name: given[name].astype(types[name].dtype) for name in types})
+        )
+
+
 if __name__ == "__main__":
     tensorrt.init_libnvinfer_plugins(tensorrt.Logger(), "")
-    for folder in map(Path, sys.argv[1:]):
-        with TrtRunner(EngineFromBytes((folder / "model.engine").read_bytes())) as runner:
-            given, types = np.load(folder / "inputs.npz"), runner.get_input_metadata(use_numpy_dtypes=True)
-            outputs = runner.infer({name: given[name].astype(types[name].dtype) for name in types})
-            np.savez(folder / "outputs.npz", **outputs)
+    for argument in sys.argv[1:]:
+        try:
+            run(Path(argument))
+        except Exception as error:  # The other engines go on.
+            print(argument, error)

@@ -14,6 +14,6 @@ def test_the_engine_of_a_rewritten_model_is_right(name, gpu_python, gpu_flags, i
     example, path = EXAMPLES[name](np.random.default_rng(0)), tmp_path / "rewritten.onnx"
     delivered(name, indexed(example.model, example.flags), False, runtime, path)
     case = EngineCase(path, example.inputs, [example.expected], [*gpu_flags, *example.flags, "--noTF32"])
-    end = fix_and_judge(case, str(gpu_python))
+    (end,) = fix_and_judge([case], str(gpu_python))
     assert end.status in ("builds", "fixed")
     assert end.deviation <= (1e-3 if REWRITES[name].exact else 0.02)

@@ -96,7 +96,7 @@ def lone_div():
     ("trap", "at_fault", "phrase"),
     [
         (traps.mixed_integer_types(), "model", "invalid ONNX"),
-        (lone_div(), "unknown", "needs a GPU"),
+        (lone_div(), "unknown", "missing GPU"),
         ((kernels.nonzero(), []), "unsupported", "trtbisect fix"),
         ((kernels.reshape_into_loop(), []), "tensorrt", "; send "),
         ((kernels.attention_workspace(), ["--workspace=16"]), "flags", "workspace"),

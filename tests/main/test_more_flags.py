@@ -51,7 +51,7 @@ def test_the_matrix_has_strong_typing_hardware_compatibility_and_gpu_fallback(tm
 
     report = reduce_with(FakeBuilder(fails), haystack([], 2), tmp_path, ["--useDLACore=0"], workarounds=True).report
     assert {"strong typing", "hardware compatibility", "GPU fallback"} <= {row["setting"] for row in report["matrix"]}
-    assert report["workarounds"][0]["flags"] == ["--allowGPUFallback", "--useDLACore=0"]
+    assert ["--allowGPUFallback", "--useDLACore=0"] in [workaround["flags"] for workaround in report["workarounds"]]
 
 
 def test_flags_that_no_model_builds_with_are_at_fault(trtbisect):

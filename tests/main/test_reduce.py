@@ -57,7 +57,7 @@ def test_a_hang(trtbisect):
 def test_the_example_in_fp16(trtbisect):
     ran = trtbisect(example.PATH, "--fp16")
     assert (ran.code, ran.report["repro"]["flags"], ran.report["precision"]["needed"]) == (0, [], True)
-    assert ran.report["workarounds"][0]["description"].endswith(": /blocks.6/Add_next.")
+    assert ran.report["workarounds"][0]["description"].startswith("Kept the Add node /blocks.6/Add_next in fp32.")
     assert "by rewriting the model" in ran.summary
     assert "TensorRT-RTX 1." in ran.summary
     assert all(each["name"] in ran.out for each in ran.report["repro"]["node_list"])

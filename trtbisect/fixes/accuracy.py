@@ -12,7 +12,7 @@ from trtbisect.graph.bodies import inline_functions
 from trtbisect.graph.precision import HALVES, count_typed
 from trtbisect.graph.protos import is_op
 from trtbisect.precision.nodes import FloatNodes, kept_in_fp32
-from trtbisect.precision.reasons import fp32_groups, sentences
+from trtbisect.precision.reasons import fp32_groups, sentences, why_in_fp32
 from trtbisect.precision.search import Deliver, Fp32Choice, choose_fp32_nodes
 from trtbisect.report.labels import named_nodes
 from trtbisect.results.judge import Judge, rounds
@@ -31,6 +31,8 @@ class AccuracyStep:
     """By the key of each node that it keeps in fp32."""
     step: FixStep | None
     """None if the results needed no node in fp32, or none helps."""
+    first_reason: str = ""
+    """In a sentence."""
 
 
 def accuracy_step(
@@ -62,4 +64,4 @@ def accuracy_step(
         )
     cause = f"All in {precision}: {choice.before.sentence()}"
     step = FixStep("\n".join(lines), cause, named_nodes(before.graph, choice.keys), True, cure="fp32_for_results")
-    return AccuracyStep(before, kept_in_fp32(before, reasons), choice, reasons, step)
+    return AccuracyStep(before, kept_in_fp32(before, reasons), choice, reasons, step, why_in_fp32(groups[0], precision))

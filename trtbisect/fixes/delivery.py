@@ -15,6 +15,7 @@ from trtbisect.results.measure import Comparison
 from trtbisect.text import counted
 from trtbisect.trials.candidate import Built, Candidate
 
+_OUTSIDE_THE_RANGE = "the values of a shape input are not in its range, or your model gives no numbers for them."
 _NEEDS_REAL_INPUTS = (
     "Random inputs often hide an overflow. Do not trust this result before you have run it with real inputs: "
     "add --load-inputs FILE."
@@ -45,7 +46,8 @@ def checked(
     elif why_not_run:
         lines.append(why_not_run)
     if comparison.own_inputs < len(judge.own):
-        lines.append(f"{counted(len(judge.own) - comparison.own_inputs, 'set')} could not be used: {comparison.reason}")
+        reason = comparison.reason or _OUTSIDE_THE_RANGE
+        lines.append(f"{counted(len(judge.own) - comparison.own_inputs, 'set')} could not be used: {reason}")
     if rounds(stages) and not comparison.own_inputs:
         lines.append(_NEEDS_REAL_INPUTS)
     return Checked(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -17,11 +17,14 @@ from trtbisect.graph.cut import cut
 from trtbisect.graph.index import Graph
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.precision import lowered_keys
-from trtbisect.graph.protos import all_nodes, node_key
+from trtbisect.graph.protos import all_nodes, is_op, node_key
 from trtbisect.isolate.other_faults import culprits
 from trtbisect.isolate.places import Places
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import Verdict
+
+_GROWING = tuple(product((2, 8, 32), (True, False)))
+"""How many more nodes, and whether constants stand for the arithmetic on weights and shapes."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,10 @@ class FailingPart:
 
     @cached_property
     def anchors(self) -> list[tuple[list[str], list[NodeProto]]]:
-        """Where to edit, at this place and at all: the culprits, then what holds them, then what feeds them."""
+        """Where to edit, at this place and at all: the culprits, what holds them, what feeds them, and masks nearby.
+
+        A size that depends on the data limits the kernels of all the nodes around it.
+        """
         graph, places = self.whole.graph, self.everywhere
         nodes, inner = list(all_nodes(graph.nodes)), innermost(graph, self.culprits)
         producers = {name: node_key(node) for node in nodes for name in node.output if name}
@@ -97,10 +103,13 @@ class FailingPart:
             return {producers[name] for name in read if name in producers}.difference(keys)
 
         holders = {node_key(node) for node in nodes if any(node_key(it) in places for it in all_nodes([node]))}
+        masks = [node_key(node) for node in self.part.graph.nodes if is_op(node, "Compress", "NonZero")]
+        masks = [] if self.prober.goal == "parse" else masks
         found = [
             (inner, places),
             ([key for key in self.culprits if key not in inner], holders - places),
             (sorted(feeding(inner)), feeding(places)),
+            (masks, frozenset(masks)),
         ]
         return [
             (here, [node for node in nodes if node_key(node) in keys])
@@ -117,11 +126,13 @@ def source_keys(source: Graph, built: Graph, repro: Graph) -> list[str]:
     return [key for key in map(node_key, all_nodes(outer)) if key in kept]
 
 
-def smallest_surroundings(prober: Prober, source: Candidate, keys: Collection[str]) -> Candidate:
+def smallest_surroundings(
+    prober: Prober, source: Candidate, keys: Collection[str], tries: Iterable[tuple[int, bool]] = _GROWING
+) -> Candidate:
     """The repro itself will not do: its sizes are shrunk and its nodes bypassed."""
     graph, locality = source.graph, Locality(source.graph)
     nodes = [index for index, key in enumerate(graph.keys) if key in keys]
-    for extra, fold in product((2, 8, 32), (True, False)) if nodes else ():
+    for extra, fold in tries if nodes else ():
         part = _surroundings(locality, nodes, extra, fold)
         if part and len(part.nodes) < len(graph.nodes):
             case = source.with_graph(part)

@@ -24,6 +24,9 @@ from trtbisect.trials.runner import EngineCheck
 from trtbisect.trials.scheduler import Trials
 from trtbisect.trials.verdict import Target, Trial, Verdict
 
+_NEIGHBOURHOOD = ((8, True),)
+_MOST_NODES_AROUND = 32
+
 
 @dataclass(frozen=True)
 class FailedBuild:
@@ -95,7 +98,7 @@ def unplaced(build: FailedBuild, isolation: Isolation) -> Fault:
 
 
 def named_by_error(build: FailedBuild, isolation: Isolation) -> Fault | None:
-    """The parser is taken at its word. The builder's has to be borne out by the node alone."""
+    """The parser is taken at its word. The builder's has to be borne out by the node, alone or with a few more."""
     trials, failure, stage = isolation.trials, build.failure, build.stage
     built, is_parser = trials.lowered(stage), failure.stage == "parse"
     blamed = blamed_keys(built.graph, failure) if failure.stage in ("parse", "build") else []
@@ -113,7 +116,9 @@ def named_by_error(build: FailedBuild, isolation: Isolation) -> Fault | None:
     if not is_parser:
         graph = _alone(stage.graph, stage.graph.producer[keys[0]])
         if not graph or prober.probe_one(part := stage.with_graph(graph)).verdict is not Verdict.FAILS:
-            return None
+            part = smallest_surroundings(prober, stage, keys, _NEIGHBOURHOOD)
+            if part is stage and stage.graph.node_count > _MOST_NODES_AROUND:
+                return None
     return Fault(failure, _failing(build, prober, part, keys), built, built.with_graph(lone), build=build)
 
 

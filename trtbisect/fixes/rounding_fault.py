@@ -29,8 +29,8 @@ _MARGIN = 3
 class RoundingFault:
     judge: Judge
     found: AccuracyStep
-    reasons: list[str]
-    """In sentences: which nodes need fp32, and why."""
+    deviation: float | None
+    """On the CPU."""
 
     def parts(self, trials: Trials, built: Built) -> Iterator[Candidate]:
         """The places at which it begins, as parts of the lowered model. Those out of range come first."""
@@ -48,7 +48,8 @@ class RoundingFault:
 
     def cures(self, trials: Trials) -> Iterator[tuple[str, Candidate]]:
         """The later ones round less, for an engine that rounds more than the CPU foretold."""
-        case, description = self.found.after, " ".join(self.reasons)
+        assert self.found.step
+        case, description = self.found.after, " ".join(self.found.step.description.splitlines())
         yield description, case
         suffix = ""
         if uses_tf32(case):
@@ -80,7 +81,7 @@ def rounding_fault(
         if simulated.passed is not False or (simulated.deviation or 0) < least:
             return None
         found = accuracy_step(source, judge, lambda case: [trials.lowered(case)], trials.toolchain)
-    return RoundingFault(judge, found, found.step.description.splitlines()) if found and found.step else None
+    return RoundingFault(judge, found, simulated.deviation) if found and found.step else None
 
 
 def _held_to_half(part: Candidate, trials: Trials) -> Candidate:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
 
+from trtbisect.errors import InputError
 from trtbisect.findings import FixStep
 from trtbisect.fixes.accuracy import AccuracyStep, accuracy_step
 from trtbisect.fixes.fault import FailedBuild
@@ -68,11 +69,14 @@ def finer_cases(whole: Candidate, judge: Judge, staging: Staging, wrong: Compari
 
 
 def as_failed_build(staging: Staging, whole: Candidate, verdict: EngineVerdict) -> FailedBuild | None:
-    """The stage at fault, ready to be reduced. None if a second engine of it does not show the error."""
+    """The stage at fault, ready to be reduced. None if no stage shows the error by itself."""
     trials, chain = staging.isolation.trials, verdict.chain
     run = chain.worst_run(verdict.worst)
     limits = Limits(None, deviation=chain.judge.tolerance(chain.stages, on_engine=True))
-    check = EngineRun(trials.builder, run.stage, trials.runtime, run.inputs, limits)
+    try:
+        check = EngineRun(trials.builder, run.stage, trials.runtime, run.inputs, limits)
+    except InputError:  # The CPU cannot run its parts.
+        return None
     trial = check.trial_of(run.stage.graph, run.outputs)
     if not (failure := ANY_FAILURE.met_by(trial)):
         return None

@@ -48,16 +48,19 @@ def load_graph(
     return graph, dim_notes + notes + _notes_on_shape_tensors(graph)
 
 
+def unset_shape_inputs(graph: Graph) -> list[str]:
+    """The inputs whose values are sizes, and have no range. An engine takes only 1 for each."""
+    small = (
+        name for name, value in graph.inputs.items() if len(declared_dims(value)) <= 1 and name not in graph.shapes
+    )
+    integers = [name for name in small if graph.inputs[name].type.tensor_type.elem_type in INTEGERS]
+    return [name for name in integers if name in graph.shape_tensors]
+
+
 def _notes_on_shape_tensors(graph: Graph) -> list[str]:
-    unset = [
-        name
-        for name, value in graph.inputs.items()
-        if name not in graph.shapes and value.type.tensor_type.elem_type in INTEGERS and len(declared_dims(value)) <= 1
-    ]
     return [
         f"No values were given for the shape tensor {name!r}: using 1 for each, as trtexec does. --shapes sets them."
-        for name in unset
-        if name in graph.shape_tensors
+        for name in unset_shape_inputs(graph)
     ]
 
 

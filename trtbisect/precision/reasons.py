@@ -61,7 +61,7 @@ def fp32_groups(choice: Fp32Choice) -> list[Fp32Group]:
 
 
 def sentences(choice: Fp32Choice, groups: Sequence[Fp32Group], precision: str) -> list[str]:
-    lines = [f"{_why(group, precision)} Kept {counted(len(group.keys), 'node')} in fp32." for group in groups]
+    lines = [f"{why_in_fp32(group, precision)} Kept {counted(len(group.keys), 'node')} in fp32." for group in groups]
     nodes = choice.nodes
     work = {key: operations(nodes.graph, nodes.by_key[key], OPT) for key in nodes.narrow}
     products = [key for key in nodes.narrow if nodes.is_product(key)]
@@ -97,7 +97,7 @@ def _explained(choice: Fp32Choice, keys: list[str]) -> Fp32Group:
     return Fp32Group("drift", members, keys, 0)
 
 
-def _why(group: Fp32Group, precision: str) -> str:
+def why_in_fp32(group: Fp32Group, precision: str) -> str:
     value, subject = short_number(group.value), f"{group.leads[0].op_type} {_where(group.leads)}"
     if group.reason == "overflow":
         nearly = "" if group.value > LARGEST_FP16 else ", and other inputs may get there"

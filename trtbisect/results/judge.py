@@ -13,6 +13,7 @@ import numpy as np
 from trtbisect.graph.cut import exposing
 from trtbisect.graph.facts import MAX, MIN
 from trtbisect.graph.index import Graph
+from trtbisect.graph.loader import unset_shape_inputs
 from trtbisect.graph.samples import sample_inputs
 from trtbisect.graph.weights import Array
 from trtbisect.results.measure import Comparison, Gap
@@ -68,8 +69,11 @@ class Judge:
         """Those on which the original runs, at several shapes. An engine may round even in fp32."""
         largest = max((stage.graph for stage in stages), key=lambda graph: not is_affordable(graph, MAX))
         others = self._usable(self._resized(largest, MIN, MAX), 2) if self.own else self.ordinary(largest)
-        outputs = self.original.graph.outputs
-        return [sample for sample in (*self.own, *others) if not why_unusable(self.expected(sample), outputs)]
+        unset, outputs = unset_shape_inputs(self.original.graph), self.original.graph.outputs
+        if unset:
+            others = [Sample(it.inputs | {name: np.ones_like(it.inputs[name]) for name in unset}) for it in others]
+        own = [sample for sample in self.own if all((sample.inputs[name] == 1).all() for name in unset)]
+        return [sample for sample in (*own, *others) if not why_unusable(self.expected(sample), outputs)]
 
     def samples(self, stages: Sequence[Built]) -> list[Sample]:
         """The user's, and seeded ones. Rounding is judged only on values that the model may really get."""

@@ -80,7 +80,7 @@ class Reference:
         """Also the numbers of the pieces, for each output that is joined from some."""
         with self._lock:  # Widening adds to the shared weights.
             wide, pieces = with_piece_numbers(widen(part, interface=True))
-        run = self._runtime.run(wide, _typed(wide, inputs), timeout=_SECONDS)
+        run = self._runtime.run(wide, _typed(wide, inputs), timeout=_SECONDS, anyhow=True)
         outputs = {name: values for name, values in run.outputs.items() if name in part.outputs}
         numbers = {name: run.outputs[tensor] for name, tensor in pieces.items() if tensor in run.outputs}
         return replace(run, outputs=outputs), numbers
@@ -108,7 +108,7 @@ class Reference:
         del model.graph.output[:]
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
         self._held = {}
-        run = self._runtime.run(graph.derive(model), self._inputs, timeout=_SECONDS)
+        run = self._runtime.run(graph.derive(model), self._inputs, timeout=_SECONDS, anyhow=True)
         self._held = run.outputs
         return run.error
 

@@ -10,6 +10,7 @@ import onnxruntime
 
 from trtbisect.builders.base import Builder, Ending, Gpu, Outcome, Toolchain
 from trtbisect.builders.worker.arrays import ELEMENTS
+from trtbisect.graph.protos import copied
 from trtbisect.results.tensors import load_npz, save_npz
 
 
@@ -97,6 +98,21 @@ class ChoosingBuilder(OnnxRuntimeBuilder):
             if is_exported or sum(node.name not in pinned for node in heavy) < self._needs:
                 request = replace(request, settings=replace(request.settings, fp16=False))
         return super().build(request, cancel)
+
+
+class Miscomputing(OnnxRuntimeBuilder):
+    """Its engines compute one operator as another, where `when` holds for their inputs."""
+
+    def __init__(self, operator, wrong, when=lambda inputs: True):
+        super().__init__()
+        self._operator, self._wrong, self._when = operator, wrong, when
+
+    def compute(self, model, inputs, settings):
+        model = copied(model)
+        for node in model.graph.node:
+            if node.op_type == self._operator and self._when(inputs):
+                node.op_type = self._wrong
+        return super().compute(model, inputs, settings)
 
 
 class HostCuda:

@@ -22,6 +22,7 @@ from tests.standin_runtime import (
     BindingsEngine,
     ChoosingBuilder,
     HostCuda,
+    Miscomputing,
     NamedEngine,
     OnnxRuntimeBuilder,
     run_in_fp16,
@@ -146,24 +147,18 @@ def test_an_engine_that_is_right_by_luck_does_not_pass(reduce, planted):
 
 
 def test_a_fault_that_is_there_in_fp32_is_tensorrts_and_gets_no_advice_on_precision(reduce):
-    class Miscomputing(OnnxRuntimeBuilder):
-        def compute(self, proto, inputs, settings):
-            for each in proto.graph.node:
-                each.op_type = "Relu" if each.op_type == "Abs" else each.op_type
-            return super().compute(proto, inputs, settings)
-
-    result = reduce(chain(), "--fp16", builder=Miscomputing(), accuracy=True, workarounds=True)
+    result = reduce(chain(), "--fp16", builder=Miscomputing("Abs", "Relu"), accuracy=True, workarounds=True)
     assert (ops(result), result.report["at_fault"], result.report["workarounds"]) == (["Abs"], "tensorrt", [])
     assert not any("fp32" in each["description"] for each in result.report["tried"])
 
 
 def test_a_node_that_only_rounds_does_not_explain_a_large_error(reduce):
-    class Miscomputing(OnnxRuntimeBuilder):
+    class Scaling(OnnxRuntimeBuilder):
         def compute(self, proto, inputs, settings):
             factor = np.prod([{"Neg": 1.03, "Sqrt": 2}.get(each.op_type, 1) for each in proto.graph.node])
             return {name: values * factor for name, values in run_model(proto, inputs).items()}
 
-    assert ops(reduce(chain(), builder=Miscomputing(), accuracy=True)) == ["Sqrt"]
+    assert ops(reduce(chain(), builder=Scaling(), accuracy=True)) == ["Sqrt"]
 
 
 def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_timing(reduce, monkeypatch):
@@ -183,7 +178,7 @@ def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_t
     assert any("(/blocks.1/MatMul_large, /blocks.1/MatMul_scaled) in fp32" in words for words in descriptions), (
         descriptions
     )
-    assert any(words.endswith("so check every new engine.") for words in descriptions)
+    assert any("so check every new engine." in words for words in descriptions)
 
 
 def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):

@@ -6,27 +6,11 @@ import pytest
 
 import trtbisect
 from models.parts import const, model, node, value, weights
-from tests.standin_runtime import OnnxRuntimeBuilder, run_model
+from tests.standin_runtime import Miscomputing, OnnxRuntimeBuilder, run_model
 from trtbisect import api
 from trtbisect.errors import InputError
-from trtbisect.graph.protos import copied
 
 RANGE = ["--minShapes=x:1x8", "--optShapes=x:4x8", "--maxShapes=x:9x8"]
-
-
-class Miscomputing(OnnxRuntimeBuilder):
-    """Its engines compute one operator as another, where `when` holds for their inputs."""
-
-    def __init__(self, operator, wrong, when=lambda inputs: True):
-        super().__init__()
-        self._operator, self._wrong, self._when = operator, wrong, when
-
-    def compute(self, proto, inputs, settings):
-        proto = copied(proto)
-        for each in proto.graph.node:
-            if each.op_type == self._operator and self._when(inputs):
-                each.op_type = self._wrong
-        return super().compute(proto, inputs, settings)
 
 
 class Noisy(OnnxRuntimeBuilder):

@@ -49,7 +49,9 @@ def test_a_working_tensorrt_is_healthy(rtx, capsys):
     answer = json.loads(capsys.readouterr().out)
     assert (answer["healthy"], [canary["builds"] for canary in answer["canaries"]]) == (True, [True, True])
     assert any("rtx1.4" in path and "libtensorrt_rtx" in path for path in answer["tensorrt"]["libraries"])
-    assert answer["notes"] == ["--fp16 has no effect on the test builds."]
+    unused, misreads = answer["notes"]
+    assert unused == "--fp16 has no effect on the test builds."
+    assert "GridSample" in misreads and "Trilu" in misreads and "`axes`" not in misreads
 
 
 def test_an_interpreter_without_tensorrt_is_exit_4_with_the_fix(tmp_path, capsys):

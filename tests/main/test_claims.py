@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from models import kernels
 from models.parts import const, model, node, value, weights
@@ -42,12 +43,15 @@ def test_a_verified_workaround_is_right_between_the_points_of_the_profile(trap, 
         assert all(np.array_equal(*pair) for pair in pairs), workaround["description"]
 
 
-def test_a_precision_that_changes_the_results_is_not_offered(trtbisect):
-    ran = run_on(trtbisect, traps.constant_beyond_fp16())
-    assert not any("fp16" in each["description"] for each in ran.report["workarounds"])
-    assert "Build in fp16. It changes the results" in ran.summary.partition("No help")[2]
-    tried = sum(row["effect"] != "not applicable" for row in ran.report["matrix"])
-    assert tried < len(ran.report["matrix"]) and f"in {tried} builds of the repro" in ran.summary
+def test_half_precision_is_offered_only_with_the_nodes_that_keep_the_results(trtbisect):
+    proto, flags = traps.constant_beyond_fp16()
+    ran = run_on(trtbisect, (proto, flags))
+    (offered,) = [each for each in ran.report["workarounds"] if "fp16" in each["description"]]
+    inputs = {"x": np.random.default_rng(0).standard_normal((16, 64), np.float32)}
+    (expected,), (actual,) = (
+        ReferenceEvaluator(each).run(None, inputs) for each in (proto, str(ran.folder / offered["model"]))
+    )
+    assert np.abs(actual - expected).max() < 0.02 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("width", [16, 24])

@@ -38,7 +38,7 @@ def test_the_second_build_settles_a_change(baseline, first, second, expected):
     ],
 )
 def test_large_moves(field, before, after, is_large):
-    moves = large_moves(CellResult("builds", **{field: after}), CellResult("builds", **{field: before}))
+    moves = large_moves(CellResult("builds", **{field: after}), CellResult("builds", **{field: before}), 0.2)
     assert moves == [{"what": field, "before": before, "after": after}] * is_large
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtbisect.isolate.isolation import Isolation
 from trtbisect.results.engine_chain import EngineChain
-from trtbisect.results.engine_files import why_not_comparable
+from trtbisect.results.engine_files import why_not_runnable
 from trtbisect.results.judge import Judge
 from trtbisect.trials.candidate import Built
 from trtbisect.trials.scheduler import Pending
@@ -28,7 +28,9 @@ class FinalBuilds:
 
     def chain_for(self, judge: Judge, stages: Sequence[Built], engines: Sequence[Built]) -> EngineChain | None:
         """None if they cannot run, or there is nothing to compare them with."""
-        reason = self._what_the_machine_lacks or next(filter(None, map(self._what_stops, engines)), None)
+        reason = self._what_the_machine_lacks
+        for stage in engines:  # Only now does trtexec know its GPU.
+            reason = reason or why_not_runnable(stage, self._trials.builder.toolchain())
         chain = None if reason or not engines else EngineChain(judge, stages, self._folder)
         if chain and not chain.samples:
             chain, reason = None, "there are no inputs on which onnxruntime runs your model"
@@ -79,13 +81,3 @@ class FinalBuilds:
         if toolchain.python and not toolchain.gpus:
             return "there is no GPU"
         return None if self._isolation.machine.runs_engines() else "not even a tiny engine runs here"
-
-    def _what_stops(self, stage: Built) -> str | None:
-        settings, toolchain = stage.settings, self._trials.builder.toolchain()
-        gpu, targets = toolchain.gpu(settings), settings.compute_capabilities
-        is_for_others = bool(targets and gpu and gpu.compute_capability not in targets)
-        if is_for_others or settings.runtime_platform not in (None, "SameAsBuild"):
-            return "it is built for another machine"
-        if settings.safe or settings.dla_standalone or settings.exclude_lean_runtime:
-            return "it needs another runtime"
-        return why_not_comparable(stage, toolchain)

@@ -101,7 +101,7 @@ class Repair:
     def _first_wrong(self, judge: Judge) -> FailedBuild | None:
         """The stage whose results TensorRT makes wrong. What is wrong on the CPU too is not its fault."""
         with self._trials.meter.during("comparing"):
-            self.verdict = verdict = engine_verdict(self.staging, self.case)
+            self.verdict = verdict = engine_verdict(self.staging)
             if not verdict or verdict.comparison.passed is not False:
                 return None
             if judge.compare(self.staging.stages(self.case)).passed is False:
@@ -113,9 +113,7 @@ class Repair:
     def _rounds_less(self, judge: Judge, wrong: EngineVerdict) -> bool:
         """Takes the first finer precision whose engine is right."""
         for finer in finer_cases(self.case, judge, self.staging, wrong.comparison):
-            verdict = (
-                None if self.staging.first_unbuilt(finer.case, judge) else engine_verdict(self.staging, finer.case)
-            )
+            verdict = None if self.staging.first_unbuilt(finer.case, judge) else engine_verdict(self.staging)
             if verdict and verdict.comparison.passed:
                 self.accuracy_steps += [finer.search] if finer.search else []
                 for step in finer.steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 
 from trtbisect.errors import InputError
@@ -16,7 +16,7 @@ from trtbisect.results.engine_chain import EngineChain
 from trtbisect.results.engine_run import EngineRun, Limits
 from trtbisect.results.judge import Judge, rounds
 from trtbisect.results.measure import Comparison
-from trtbisect.results.near_ties import judged_by_scores, with_scores
+from trtbisect.results.near_ties import without_near_ties
 from trtbisect.results.tolerance import uses_tf32
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.verdict import ANY_FAILURE
@@ -43,13 +43,12 @@ class FinerCase:
     search: AccuracyStep | None = None
 
 
-def engine_verdict(staging: Staging, whole: Candidate) -> EngineVerdict | None:
+def engine_verdict(staging: Staging) -> EngineVerdict | None:
     """On the engines that were built last. None if they did not run."""
     if not (chain := staging.chain):
         return None
-    verdicts = chain.verdicts()
-    if not all(found.passed is not False for found in verdicts) and not staging.outside:
-        verdicts = _without_near_ties(staging, whole, chain, verdicts)
+    build = partial(staging.isolation.trials.build, attempt="with scores", goal="run")
+    verdicts = without_near_ties(chain, lambda stage, runs: build(stage, runs=runs).outcome)
     worst = max(range(len(verdicts)), key=lambda number: verdicts[number].excess)
     return EngineVerdict(chain, reduce(and_, verdicts), worst)
 
@@ -82,24 +81,3 @@ def as_failed_build(staging: Staging, whole: Candidate, verdict: EngineVerdict) 
         return None
     case = next(piece.case for piece in staging.pieces(whole) if piece.built.digest == run.stage.digest)
     return FailedBuild(whole, case, trial, failure, staging.stage_with, check.for_an_error_of(trial.outcome.deviation))
-
-
-def _without_near_ties(
-    staging: Staging, whole: Candidate, chain: EngineChain, verdicts: list[Comparison]
-) -> list[Comparison]:
-    (stage,), judge, trials = chain.stages, chain.judge, staging.isolation.trials
-    picks = judge.picks_in([stage.graph])
-    wrong = {name for found in verdicts for name, gap in found.gaps.items() if gap.excess > 1}
-    if not wrong <= {name for pick in picks for name in pick.outputs}:
-        return verdicts
-    scored = trials.lowered(stage.with_graph(with_scores(stage.graph, picks)))
-    second = EngineChain(judge, [scored], staging.folder)
-    digest, runs = second.files_for(scored)
-    if not (trial := trials.build(scored, attempt=digest, goal="run", runs=runs)).outcome.passed:
-        return verdicts
-    second.take(scored, runs, trial.outcome)
-    tolerances, judged = judge.tolerances([stage], on_engine=True), []
-    for found, values in zip(verdicts, second.values, strict=True):
-        by_scores = judged_by_scores(judge, picks, values, tolerances).gaps if found.passed is False else {}
-        judged.append(replace(found, gaps={**found.gaps, **by_scores}))
-    return judged

@@ -32,7 +32,7 @@ class EngineChain:
     """Each stage gets what the stages before it gave, as it would from the user."""
 
     def __init__(self, judge: Judge, stages: Sequence[Built], folder: Path) -> None:
-        self.judge, self.stages, self._folder = judge, stages, folder
+        self.judge, self.stages, self.folder = judge, stages, folder
         self.samples = judge.engine_samples(stages)
         self.values = [dict(sample.inputs) for sample in self.samples]
         self.milliseconds: float | None = 0
@@ -46,7 +46,7 @@ class EngineChain:
             return digest.hexdigest(), ()
         for array in (np.asarray(values[name]) for values in self.values for name in stage.graph.inputs):
             digest.update(repr(array.shape).encode() + array.tobytes())
-        folder = self._folder / digest.hexdigest()[:16]
+        folder = self.folder / digest.hexdigest()[:16]
         files = (run_files(stage.graph, values, folder / str(number)) for number, values in enumerate(self.values))
         return digest.hexdigest(), tuple(files)
 

@@ -37,6 +37,18 @@ def engine_outputs(files: RunFiles, graph: Graph) -> dict[str, Array]:
     return {name: it.reshape(()) if name in scalars and it.shape == (1,) else it for name, it in outputs.items()}
 
 
+def why_not_runnable(model: Candidate, toolchain: Toolchain) -> str | None:
+    """On a machine that runs other engines."""
+    settings = model.settings
+    gpu, targets = toolchain.gpu(settings), settings.compute_capabilities
+    is_for_other_gpus = bool(targets and gpu and gpu.compute_capability not in targets)
+    if is_for_other_gpus or settings.runtime_platform not in (None, "SameAsBuild"):
+        return "it is built for another machine"
+    if settings.safe or settings.dla_standalone or settings.exclude_lean_runtime:
+        return "it needs another runtime"
+    return why_not_comparable(model, toolchain)
+
+
 def why_not_comparable(model: Candidate, toolchain: Toolchain) -> str | None:
     """Why an engine's outputs cannot be read as the model's, and what to do."""
     settings, graph = model.settings, model.graph

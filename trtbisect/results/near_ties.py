@@ -3,31 +3,55 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
 
+from trtbisect.builders.base import Outcome, RunFiles
 from trtbisect.graph.cut import describe
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import copied
 from trtbisect.graph.weights import Array
+from trtbisect.results.engine_chain import EngineChain
 from trtbisect.results.judge import Judge
 from trtbisect.results.measure import Comparison, Gap, deviation, is_integer
 from trtbisect.results.picks import Pick, overruled, score_gap
 from trtbisect.results.rounding import unrounded
 from trtbisect.results.truth import run_on
 from trtbisect.results.varied_inputs import Inputs
+from trtbisect.trials.candidate import Built
 
 
-def with_scores(graph: Graph, picks: Sequence[Pick]) -> Graph:
+def without_near_ties(chain: EngineChain, build: Callable[[Built, tuple[RunFiles, ...]], Outcome]) -> list[Comparison]:
+    """The chain's verdicts. Where only picks are wrong, `build` makes and runs the second engine."""
+    verdicts, judge, stage = chain.verdicts(), chain.judge, chain.stages[0]
+    wrong = {name for found in verdicts for name, gap in found.gaps.items() if gap.excess > 1}
+    picks = judge.picks_in([stage.graph]) if wrong and len(chain.stages) == 1 else []
+    if not picks or not wrong <= {name for pick in picks for name in pick.outputs}:
+        return verdicts
+    case = stage.with_graph(_with_scores(stage.graph, picks))
+    second = EngineChain(judge, [scored := replace(stage, graph=case.graph, settings=case.settings)], chain.folder)
+    _, runs = second.files_for(scored)
+    if not (outcome := build(scored, runs)).passed:
+        return verdicts
+    second.take(scored, runs, outcome)
+    tolerances, judged = judge.tolerances([stage], on_engine=True), []
+    for found, values in zip(verdicts, second.values, strict=False):
+        by_scores = _judged_by_scores(judge, picks, values, tolerances).gaps if found.passed is False else {}
+        judged.append(replace(found, gaps={**found.gaps, **by_scores}))
+    return judged
+
+
+def _with_scores(graph: Graph, picks: Sequence[Pick]) -> Graph:
     model = copied(graph.model)
     scores = (name for name in _computed_scores(graph, picks) if name not in graph.outputs)
     model.graph.output.extend(describe(name, graph.facts[name]) for name in scores)
     return graph.derive(model)
 
 
-def judged_by_scores(
+def _judged_by_scores(
     judge: Judge, picks: Sequence[Pick], actual: Inputs, tolerances: Mapping[str, float]
 ) -> Comparison:
     """The engine's scores must be close to the original's, and its outputs what the original makes of those scores."""

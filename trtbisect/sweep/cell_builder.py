@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import tempfile
 import threading
 import traceback
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -23,14 +25,24 @@ from trtbisect.graph.index import Graph
 from trtbisect.graph.loader import load_graph
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import Settings
-from trtbisect.sweep.cells import BuilderSpec, CellResult, Task
+from trtbisect.sweep.cell_results import CellComparison, CellJudge, input_files
+from trtbisect.sweep.cells import BuilderSpec, Cell, CellResult, Task
 from trtbisect.sweep.changes import NEEDS_CONFIRMING, compare, settle
-from trtbisect.trials.canaries import canary_settings, require_passes, require_sound_machine, run_canaries
+from trtbisect.trials.canaries import (
+    canary_settings,
+    require_passes,
+    require_sound_machine,
+    run_canaries,
+    runs_a_canary,
+)
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.lowering import lowered
 from trtbisect.trials.prepare import prepare
 from trtbisect.trials.runner import Conditions, TrialRunner
+from trtbisect.trials.runtime import Runtime
 from trtbisect.trials.verdict import ANY_FAILURE
+
+_ON_THE_CPU = "Some engines cannot run here, so their models were compared in onnxruntime."
 
 
 class CellBuilder:
@@ -40,6 +52,7 @@ class CellBuilder:
         self._spec, self._scratch = spec, scratch
         self._checking = threading.Lock()
         self._health: dict[Settings, str | None] = {}
+        self._runs: dict[Settings, bool] = {}
         self._file_digest = cache(file_digest)
         self._opened: Builder | str
         try:
@@ -120,9 +133,16 @@ class CellBuilder:
             return str(fault)
         return None
 
+    def _runs_engines(self, settings: Settings, folder: Path) -> bool:
+        plain, toolchain = canary_settings(settings), self._builder.toolchain()
+        if plain not in self._runs:
+            may_have_a_gpu = bool(toolchain.gpus or not toolchain.python)
+            self._runs[plain] = may_have_a_gpu and runs_a_canary(self._runner, plain, folder)
+        return self._runs[plain]
+
     def _attempt(self, task: Task, fresh: bool = False, alone: bool = False) -> CellResult:
-        cell = task.cell
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+        cell, judge = task.cell, None
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder, closing(Runtime()) as runtime:
             store, how = WeightStore(Path(folder)), Conditions(cell.timeout, fresh=fresh, alone=alone)
             try:
                 if task.files.problem:  # We cannot read it, but TensorRT has the last word on whether it builds.
@@ -132,7 +152,12 @@ class CellBuilder:
                     case, _ = prepare(
                         load_graph(cell.path, store, cell.settings.shapes)[0], cell.settings, self._builder
                     )
-                trial = self._runner.run(lowered(case, self._builder.toolchain()), how)
+                built = lowered(case, self._builder.toolchain())
+                if cell.accuracy and not task.files.problem:
+                    runs = self._runs_engines(case.settings, Path(folder))
+                    judge = CellJudge(cell, case, built, self._builder.toolchain(), runtime, runs)
+                trial = self._runner.run(built, judge.conditions(how) if judge else how)
+                compared = judge.compare(trial, self._runner, how) if judge and trial.outcome.passed else None
             except InputError as error:
                 return self._invalid(task, str(error).replace(str(cell.path), cell.key.model))
         if trial.failure and task.files.problem:
@@ -141,7 +166,11 @@ class CellBuilder:
         failure, outcome = ANY_FAILURE.met_by(trial), trial.outcome
         result = replace(self._blank(task), seconds=round(outcome.seconds, 3), engine_bytes=outcome.engine_bytes)
         if outcome.passed:
-            return result
+            return (
+                _with_results(replace(result, milliseconds=outcome.milliseconds), compared, cell)
+                if compared
+                else result
+            )
         if not failure:
             raise EnvironmentFault(f"The builder gave no verdict. Its last output: {last_line(outcome.log)}")
         key = cause_key(failure, case.graph.names)
@@ -164,6 +193,8 @@ class CellBuilder:
         plugins = [self._file_digest(Path(path)) for path in (*settings.static_plugins, *settings.dynamic_plugins)]
         calibration = settings.calibration and file_digest(Path(settings.calibration))
         recipe = (task.files.digest, portable, plugins, calibration, task.cell.timeout, tools.name, tools.driver, gpu)
+        inputs = [file_digest(path) for path in input_files(task.cell.inputs).values()]
+        results = (inputs, task.cell.tolerance) if task.cell.accuracy else ()
         return CellResult(
             "builds",
             flags=portable,
@@ -172,5 +203,19 @@ class CellBuilder:
             driver=tools.driver,
             gpu=gpu,
             warnings=[*tools.warnings],
-            recipe=hashlib.sha256(repr(recipe).encode()).hexdigest()[:16],
+            recipe=hashlib.sha256(repr((*recipe, *results)).encode()).hexdigest()[:16],
         )
+
+
+def _with_results(result: CellResult, compared: CellComparison, cell: Cell) -> CellResult:
+    comparison, wrong = compared.comparison, compared.wrong
+    deviation = comparison.deviation if math.isfinite(comparison.deviation or 0) else None
+    result = replace(result, checked_by=comparison.runner if comparison.gaps else "nothing", deviation=deviation)
+    if comparison.runner != "engine" and not wrong:
+        warning = _ON_THE_CPU if comparison.gaps else f"{cell.key.model}: {comparison.sentence()}"
+        result = replace(result, warnings=[*result.warnings, warning])
+    if not wrong:
+        return result
+    # Only what an engine has shown can be reduced. The figure in the cause is another every night.
+    group = f"wrong results | {cell.key.model}" if comparison.runner == "engine" else None
+    return replace(result, status="fails", failure=wrong.to_json(), cause_key="wrong results", group=group)

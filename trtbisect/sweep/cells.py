@@ -42,6 +42,12 @@ class Cell:
     """Why it is not built."""
     expected_failure: str | None = None
     """A regular expression over the cause."""
+    accuracy: bool = False
+    """Its results are checked, and its engine is timed."""
+    inputs: Path | None = None
+    tolerance: float | None = None
+    slower: float = 0.2
+    """By which share its engine's time may move without a word."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,10 @@ class CellResult:
     """Why it was skipped, or what is wrong with the environment."""
     traceback: str | None = None
     """Of a bug in trtbisect."""
+    checked_by: str | None = None
+    """As in the report of `fix`. None if the manifest does not ask for it."""
+    deviation: float | None = None
+    milliseconds: float | None = None
 
     @property
     def cause(self) -> str:

@@ -10,6 +10,7 @@ NEEDS_CONFIRMING = ("regressed", "fixed", "changed")
 _INGREDIENTS = {"tensorrt": "tensorrt", "driver": "driver", "gpu": "gpu", "model": "content", "flags": "flags"}
 # A move is large when it passes both the ratio and the amount. Build times are noisy, and short ones most of all.
 _LARGE_MOVES = {"seconds": (1.5, 2.0), "engine_bytes": (1.1, 4096)}
+_LEAST_MILLISECONDS = 0.01
 
 
 def compare(result: CellResult, baseline: CellResult | None) -> CellChange:
@@ -47,11 +48,11 @@ def differences(result: CellResult, baseline: CellResult | None) -> list[dict[st
     ]
 
 
-def large_moves(result: CellResult, baseline: CellResult | None) -> list[dict[str, object]]:
+def large_moves(result: CellResult, baseline: CellResult | None, slower: float) -> list[dict[str, object]]:
     if baseline is None or not result.status == baseline.status == "builds":
         return []
     moves: list[dict[str, object]] = []
-    for what, (ratio, amount) in _LARGE_MOVES.items():
+    for what, (ratio, amount) in {**_LARGE_MOVES, "milliseconds": (1 + slower, _LEAST_MILLISECONDS)}.items():
         before, after = getattr(baseline, what), getattr(result, what)
         if before and after and max(before, after) >= ratio * min(before, after) and abs(after - before) >= amount:
             moves.append({"what": what, "before": before, "after": after})

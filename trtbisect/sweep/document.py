@@ -56,6 +56,7 @@ def _cell(cell: Cell, result: CellResult, baseline: Baseline | None, group: Json
     return {
         **cell.key._asdict(),
         **{field: getattr(result, field) for field in _COPIED},
+        **{field: getattr(result, field) for field in ("checked_by", "deviation", "milliseconds")},
         "evidence": result.evidence,
         "expected": is_expected(cell, result),
         "expected_to_fail": cell.expected_failure is not None,
@@ -67,7 +68,7 @@ def _cell(cell: Cell, result: CellResult, baseline: Baseline | None, group: Json
         "baseline": baseline
         and {"run": baseline.run, "status": baseline.result.status, "failure": baseline.result.failure},
         "differences": differences(result, before),
-        "moves": large_moves(result, before),
+        "moves": large_moves(result, before, cell.slower),
         "group": group and group["id"],
         "repro": group and group["repro"],
     }

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from trtbisect.errors import InputError
 from trtbisect.settings import FLAGS
@@ -29,10 +30,11 @@ else:
 MOST_CELLS = 200_000
 _VERSION = 1
 _TIMEOUT, _BUDGET, _MAX_GROUPS = 1800, 600, 20
+_RESULT_KEYS = ("accuracy", "inputs", "tolerance", "slower")
 _TOP_KEYS = ("version", "models", "exclude", "timeout", "budget", "max_groups", "builders", "configs", "overrides")
 _BUILDER_KEYS = ("python", "trtexec", "ssh", "device", "resources")
 _SELECTORS = ("models", "builders", "configs")
-_OVERRIDE_KEYS = (*_SELECTORS, "flags", "timeout", "skip", "expect_failure")
+_OVERRIDE_KEYS = (*_SELECTORS, "flags", "timeout", "skip", "expect_failure", *_RESULT_KEYS)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class _Override:
     timeout: float | None
     skip: str | None
     expected_failure: str | None
+    results: dict[str, Any]
+    """The fields of a cell that it sets."""
 
     def selects(self, key: CellKey) -> bool:
         return all(map(_matches, key, self.selectors))
@@ -64,7 +68,7 @@ def read_manifest(path: Path, output: Path) -> Manifest:
         values = tomllib.loads(text)
         if isinstance(version := values.get("version"), int) and version > _VERSION:
             raise InputError(f"this trtbisect reads manifests up to version {_VERSION}. Upgrade trtbisect.")
-        return _manifest(Table(values, "", _TOP_KEYS), Path(os.path.abspath(path)).parent, output)
+        return _manifest(Table(values, "", (*_TOP_KEYS, *_RESULT_KEYS)), Path(os.path.abspath(path)).parent, output)
     except tomllib.TOMLDecodeError as error:
         # Shown as a literal, which brings out a no-break space or a lone backslash.
         number = re.search(r"at line (\d+)", str(error))
@@ -90,6 +94,7 @@ def _manifest(top: Table, folder: Path, output: Path) -> Manifest:
         for table in top.tables("overrides", _OVERRIDE_KEYS)
     ]
     timeout, budget, max_groups = top.amount("timeout"), top.amount("budget"), top.count("max_groups")
+    results = _result_fields(top, folder)
     models = _models(top, folder, output, notes)
     if (count := len(models) * len(builders) * len(configs)) > MOST_CELLS:
         raise InputError(f"it has {count:,} cells and the limit is {MOST_CELLS:,}. Split it into several sweeps.")
@@ -108,9 +113,11 @@ def _manifest(top: Table, folder: Path, output: Path) -> Manifest:
             raise InputError(f"the flags of {shown(name)} in the config {shown(config)}: {error}") from None
         if builder.device is not None:
             settings = replace(settings, device=builder.device)
-        cell = Cell(key, models[name], builder, settings, timeout or _TIMEOUT)
+        cell = Cell(key, models[name], builder, settings, timeout or _TIMEOUT, **results)
         for override in applying:
             cell = _overridden(cell, override)
+        if cell.inputs:
+            cell = replace(cell, inputs=Path(str(cell.inputs).replace("{name}", cell.path.stem)))
         cells.append(cell)
     return Manifest(
         cells, budget or _BUDGET, _MAX_GROUPS if max_groups is None else max_groups, list(dict.fromkeys(notes))
@@ -119,9 +126,24 @@ def _manifest(top: Table, folder: Path, output: Path) -> Manifest:
 
 def _overridden(cell: Cell, override: _Override) -> Cell:
     expected = cell.expected_failure if override.expected_failure is None else override.expected_failure
+    cell = replace(cell, **override.results)
     return replace(
         cell, timeout=override.timeout or cell.timeout, skip=override.skip or cell.skip, expected_failure=expected
     )
+
+
+def _result_fields(table: Table, folder: Path) -> dict[str, Any]:
+    """Any of the other keys turns `accuracy` on, unless that is given too."""
+    inputs = table.text("inputs")
+    given = {
+        "inputs": folder / os.path.expanduser(inputs) if inputs else None,
+        "tolerance": table.amount("tolerance"),
+        "slower": table.amount("slower"),
+    }
+    fields: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if (accuracy := table.switch("accuracy")) is not None or fields:
+        fields["accuracy"] = accuracy is not False
+    return fields
 
 
 def _models(top: Table, folder: Path, output: Path, notes: list[str]) -> dict[str, Path]:
@@ -223,4 +245,5 @@ def _override(table: Table, folder: Path, builders: list[str], configs: list[str
         table.amount("timeout"),
         table.text_or_switch("skip", when_true="The manifest skips it."),
         expected,
+        _result_fields(table, folder),
     )

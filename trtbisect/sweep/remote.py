@@ -15,6 +15,7 @@ from distributed import get_worker
 from trtbisect.errors import EnvironmentFault
 from trtbisect.files import chunks
 from trtbisect.sweep.cell_builder import CellBuilder
+from trtbisect.sweep.cell_results import input_files
 from trtbisect.sweep.cells import BuilderSpec, CellResult, Task
 from trtbisect.sweep.history import GroupReduction
 from trtbisect.sweep.triage import ReductionJob, reduce_group
@@ -40,7 +41,7 @@ def files_to_send(task: Task) -> dict[str, Path]:
     files = {f"model/{name}": task.cell.path.parent / name for name in task.files.names}
     if calibration := task.cell.settings.calibration:
         files[f"calibration/{Path(calibration).name}"] = Path(calibration)
-    return files
+    return files | {f"inputs/{name}": path for name, path in input_files(task.cell.inputs).items()}
 
 
 def unpack(parcel: Parcel, folder: Path) -> None:
@@ -81,10 +82,9 @@ def _unpacked(task: Task, parcel: Parcel) -> Iterator[tuple[Task, Path]]:
         settings = task.cell.settings
         if settings.calibration:
             settings = replace(settings, calibration=str(folder / "calibration" / Path(settings.calibration).name))
-        yield (
-            replace(task, cell=replace(task.cell, path=folder / "model" / task.cell.path.name, settings=settings)),
-            folder,
-        )
+        inputs = task.cell.inputs and folder / "inputs" / task.cell.inputs.name
+        cell = replace(task.cell, path=folder / "model" / task.cell.path.name, settings=settings, inputs=inputs)
+        yield replace(task, cell=cell), folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -7,7 +7,7 @@ from typing import Any
 from trtbisect.files import Json
 from trtbisect.text import clipped, counted
 
-_LABELS = {"gpu": "GPU", "seconds": "build time", "engine_bytes": "engine size"}
+_LABELS = {"gpu": "GPU", "seconds": "build time", "engine_bytes": "engine size", "milliseconds": "engine time"}
 _RANKS = ("regressed", "changed", "flaky", "fixed")
 
 
@@ -33,7 +33,8 @@ def noteworthy(document: Json) -> list[Json]:
         surprise = cell["expected_to_fail"] and cell["status"] == "builds"
         refused = cell["status"] == "skipped" and not cell["excluded"]
         invalid = cell["invalid_input"] and not cell["expected"]
-        return bool(cell["change"] in _RANKS or cell["moves"] or invalid or surprise or refused)
+        wrong = cell["status"] == "fails" and cell["checked_by"] and not (cell["group"] or cell["expected"])
+        return bool(cell["change"] in _RANKS or cell["moves"] or wrong or invalid or surprise or refused)
 
     return sorted(filter(stands_out, document["cells"]), key=urgency)
 
@@ -97,6 +98,8 @@ def figure(what: str, value: Any) -> str:
         return "none"
     if what == "seconds":
         return f"{value:.2f} s" if value < 10 else f"{value:,.0f} s"
+    if what == "milliseconds":
+        return f"{value:.3g} ms"
     if what == "engine_bytes":
         return f"{value / 1024:,.0f} KiB" if value < 1 << 20 else f"{value / (1 << 20):,.1f} MiB"
     return " ".join(value) if isinstance(value, list) else str(value)

@@ -59,6 +59,11 @@ class Table:
         self._require(key, _is_text(value), "true, or text that is not empty")
         return value
 
+    def switch(self, key: str) -> bool | None:
+        value: bool | None = self._values.get(key)
+        self._require(key, value is None or isinstance(value, bool), "true or false, without quotes")
+        return value
+
     def amount(self, key: str) -> float | None:
         value: float | None = self._values.get(key)
         valid = value is None or (type(value) in (int, float) and 0 < value < math.inf)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from trtbisect import api
 from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.failure.model import STAGES_AFTER_BUILD
 from trtbisect.options import Options
 from trtbisect.settings.parse import ParsedFlags
 from trtbisect.sweep.cells import Cell, CellKey, CellResult, Task
@@ -35,6 +36,8 @@ class ReductionJob:
     budget: float
     unfinished: GroupReduction
     """The record to complete."""
+    stage: str | None = None
+    """At which it failed."""
 
 
 def is_expected(cell: Cell, result: CellResult) -> bool:
@@ -71,7 +74,7 @@ def needs_reducing(group: Group, earlier: GroupReduction | None, run: int, outpu
 def job_for(group: Group, run: int, budget: float) -> ReductionJob:
     task = group.tasks[0]
     record = GroupReduction(run, f"repros/{run}-{group.id}", task.cell.key.model, group.first.tensorrt, "error")
-    return ReductionJob(group.id, task, budget, record)
+    return ReductionJob(group.id, task, budget, record, (group.first.failure or {}).get("stage"))
 
 
 def reduce_group(job: ReductionJob, folder: Path, jobs: int | None) -> GroupReduction:
@@ -80,6 +83,8 @@ def reduce_group(job: ReductionJob, folder: Path, jobs: int | None) -> GroupRedu
     try:
         spec, flags = cell.builder, ParsedFlags(cell.settings)
         options = Options(cell.path, flags, folder, spec.python, spec.trtexec, timeout=cell.timeout, budget=job.budget)
+        if job.stage in STAGES_AFTER_BUILD:
+            options = replace(options, run=True, accuracy=job.stage == "accuracy", load_inputs=cell.inputs)
         report = api.run_job(replace(options, jobs=jobs, ssh=spec.ssh)).report
     except (InputError, EnvironmentFault, OSError) as error:
         return replace(job.unfinished, status="environment", error=str(error))

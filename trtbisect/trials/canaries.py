@@ -49,6 +49,10 @@ def run_canaries(runner: TrialRunner, settings: Settings, folder: Path) -> dict[
     return {name: runner.run(case, Conditions(CANARY_SECONDS)) for name, case in canaries(settings, folder).items()}
 
 
+def runs_a_canary(runner: TrialRunner, settings: Settings, folder: Path) -> bool:
+    return runner.run(canaries(settings, folder)[CHEAPEST], Conditions(CANARY_SECONDS, "run")).outcome.passed
+
+
 def require_sound_machine(trial: Trial) -> None:
     """For a build with the user's own flags."""
     if trial.refusal:

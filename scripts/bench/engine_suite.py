@@ -136,4 +136,6 @@ def _deviation(actual: Any, expected: Any) -> float:
     finite = np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
         return np.inf
-    return float(np.abs(actual - expected)[finite].max(initial=0) / (np.abs(expected[finite]).max(initial=0) or 1))
+    return float(
+        np.abs(actual[finite] - expected[finite]).max(initial=0) / (np.abs(expected[finite]).max(initial=0) or 1)
+    )

@@ -5,9 +5,10 @@ import onnx
 import pytest
 
 import trtbisect
-from models.parts import const, model, node, value, weights
+from models.parts import const, model, node, qdq, value, weights
 from tests.standin_runtime import Miscomputing, OnnxRuntimeBuilder, run_model
 from trtbisect import api
+from trtbisect.builders.base import Ending, Outcome
 from trtbisect.errors import InputError
 
 RANGE = ["--minShapes=x:1x8", "--optShapes=x:4x8", "--maxShapes=x:9x8"]
@@ -106,6 +107,40 @@ def test_a_near_tie_is_no_wrong_result_but_a_wrong_pick_is(fix, tmp_path):
     np.savez(inputs := tmp_path / "in.npz", x=np.float32([[1.0001, 0, 0, 0, 0, 0, 0, 1]]))
     assert fix(near_tie(), Noisy(2e-4), load_inputs=inputs).status == "builds"
     assert fix(near_tie(), Miscomputing("ArgMax", "ArgMin"), load_inputs=inputs).status == "blocked"
+
+
+def test_a_rewritten_cast_to_pixels_may_fall_on_the_other_side(fix, tmp_path):
+    class LacksInnerBytes(Noisy):
+        def build(self, request, cancel=None):
+            graph = onnx.load(request.model).graph
+            if any(each.name == "Transpose_y" for each in graph.node):
+                return Outcome(Ending.FAILED, "build", "[E] Tensor: pixel_values has datatype UInt8\n", 0.1)
+            return super().build(request, cancel)
+
+    nodes = [node("Abs", "x", "a"), node("Cast", "a", "pixel_values", to=onnx.TensorProto.UINT8)]
+    nodes.append(node("Transpose", "pixel_values", "y"))
+    proto = model(nodes, [value("x", "FLOAT", [2, 8])], [value("y", "UINT8", [8, 2])], [], 18)
+    np.savez(inputs := tmp_path / "in.npz", x=np.full((2, 8), 100.005, np.float32))
+    result = fix(proto, LacksInnerBytes(2e-4), load_inputs=inputs)
+    assert (result.status, result.report["fix"]["checked"]["by"]) == ("fixed", "engine")
+    assert result.report["stats"]["strategies"].get("cuts", {"builds": 0})["builds"] == 0, "it needs no reduction"
+
+
+def test_quantized_nodes_get_the_flag_that_they_need(fix):
+    class NeedsTheFlag(OnnxRuntimeBuilder):
+        def build(self, request, cancel=None):
+            quantizes = any(each.op_type == "QuantizeLinear" for each in onnx.load(request.model).graph.node)
+            if quantizes and request.goal != "parse" and not request.settings.int8:
+                error = "Error Code 4: Internal Error (A layer is int8, but int8 is not configured in the builder)"
+                return Outcome(Ending.FAILED, "build", f"[E] {error}\n", 0.1)
+            return super().build(request, cancel)
+
+    steps = [const("scale", 0.05, "FLOAT"), const("zero", 0, "INT8")]
+    proto = model(qdq("x", "y"), [value("x", "FLOAT", [2, 8])], [value("y", "FLOAT", [2, 8])], steps, 18)
+    result = fix(proto, NeedsTheFlag())
+    (stage,) = result.report["fix"]["stages"]
+    assert (stage["flags"], stage["nodes"]) == (["--int8"], 2)
+    assert result.report["stats"]["builds"] <= 5
 
 
 def test_an_engine_that_faults_while_it_runs_is_cured(fix):

@@ -19,6 +19,8 @@ from trtbisect.results.judge import Judge, rounds
 from trtbisect.text import counted
 from trtbisect.trials.candidate import Candidate
 
+_OUT_OF_RANGE = ("overflow", "underflow")
+
 
 @dataclass(frozen=True)
 class AccuracyStep:
@@ -62,6 +64,11 @@ def accuracy_step(
         lines.insert(
             len(groups), f"Your model asks for fp32 with Casts. Kept {counted(len(extra), 'more node')} in fp32."
         )
+    after = kept_in_fp32(before, reasons)
+    need_digits = [key for key in choice.keys if choice.nodes.is_product(key) and reasons.get(key) not in _OUT_OF_RANGE]
+    if need_digits and not case.settings.no_tf32:
+        after = after.with_settings(replace(after.settings, no_tf32=True))
+        lines.append("Turned off TF32, which would round the matrix products in fp32 as fp16 does.")
     cause = f"All in {precision}: {choice.before.sentence()}"
     step = FixStep("\n".join(lines), cause, named_nodes(before.graph, choice.keys), True, cure="fp32_for_results")
-    return AccuracyStep(before, kept_in_fp32(before, reasons), choice, reasons, step, why_in_fp32(groups[0], precision))
+    return AccuracyStep(before, after, choice, reasons, step, why_in_fp32(groups[0], precision))

@@ -26,6 +26,8 @@ class Fix:
     """It needs what only the full model can tell, so it is never applied to a part."""
     only_prepares: bool = False
     """It cures nothing by itself, so it is taken without a build."""
+    is_certain: bool = False
+    """TensorRT's error asks for it, so `fix` spends no build on trying it."""
     made: Mapping[str, str] = field(default_factory=dict)
     """For the key of each node that a rewrite adds, the key of the node that it was made for."""
     remarks: tuple[str, ...] = ()

@@ -75,12 +75,14 @@ class Repair:
     def run(self, judge: Judge) -> bool:
         """Whether everything that is left to TensorRT builds."""
         while self.split or len(self.staging.pieces(self.case)) <= _MOST_UNWANTED_STAGES:
-            self.verdict, build = None, self.staging.first_unparsed(self.case)
-            # A node that is misread can make a later one fail, but no operator unknown.
-            if not (build and build.failure.kind == "unsupported") and (
-                fault := first_misread(self.case, self.staging)
-            ):
-                goes_on = self._deal_with_misread(fault, judge)
+            # Before the parser's errors, since a node that is misread can make a later one fail.
+            self.verdict, misread = None, first_misread(self.case, self.staging)
+            if misread and self._cure_misread(misread := replace(misread, is_open=self._history.is_open)):
+                continue
+            build = self.staging.first_unparsed(self.case)
+            # An operator that TensorRT lacks can be what stands in the way of the cure.
+            if misread and not (build and build.failure.kind == "unsupported"):
+                goes_on = self._go_back(misread, has_no_cure=True) or self._set_aside(misread, judge)
             elif build := build or self._first_unbuilt(judge) or self._first_wrong(judge):
                 self.failed, self.result.first_failure = build, self.result.first_failure or build.failure
                 with self._trials.checking(build.engine_check):
@@ -134,12 +136,10 @@ class Repair:
             # The search has tried its own nodes, but not together with the author's.
             self._judged = self._judged if "author" in found.reasons.values() else self.case
 
-    def _deal_with_misread(self, fault: Fault, judge: Judge) -> bool:
-        fault = replace(fault, is_open=self._history.is_open)
+    def _cure_misread(self, fault: Fault) -> bool:
         self.result.first_failure = self.result.first_failure or fault.failure
         with self._trials.meter.during("cures"):
-            is_cured = self._take_first(fault, FOR_MISREADS, partial(reads_rightly, fault, self.staging))
-        return is_cured or self._go_back(fault, has_no_cure=True) or self._set_aside(fault, judge)
+            return self._take_first(fault, FOR_MISREADS, partial(reads_rightly, fault, self.staging))
 
     def _deal_with(self, build: FailedBuild, judge: Judge) -> bool:
         """The cures are tried on the node that the error names, and only then is the failure reduced."""
@@ -166,7 +166,9 @@ class Repair:
         fault = replace(fault, is_open=self._history.is_open)
         cures = (cure for cure in CURES if not cure.needs_nodes)
         with self._trials.meter.during("cures"):
-            return self._take_first(fault, cures, lambda fix: attempt(fault, fix).probed.verdict in _PAST_THE_FAULT)
+            return self._take_first(
+                fault, cures, lambda fix: fix.is_certain or attempt(fault, fix).probed.verdict in _PAST_THE_FAULT
+            )
 
     def _cure(self, fault: Fault) -> bool:
         if self._go_back(fault, has_no_cure=False):

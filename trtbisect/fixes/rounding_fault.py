@@ -48,11 +48,11 @@ class RoundingFault:
 
     def cures(self, trials: Trials) -> Iterator[tuple[str, Candidate]]:
         """The later ones round less, for an engine that rounds more than the CPU foretold."""
-        assert self.found.step
+        assert self.found.step and self.found.choice
         case, description = self.found.after, " ".join(self.found.step.description.splitlines())
         yield description, case
         suffix = ""
-        if uses_tf32(case):
+        if uses_tf32(case) and any(map(self.found.choice.nodes.is_product, self.found.choice.keys)):
             case, suffix = case.with_settings(replace(case.settings, no_tf32=True)), " Turned off TF32."
             yield description + suffix, case
         closer = accuracy_step(case, self.judge, lambda it: [trials.lowered(it)], trials.toolchain, _MARGIN)

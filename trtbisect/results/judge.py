@@ -140,9 +140,12 @@ class Judge:
 
     def picks_in(self, graphs: Sequence[Graph]) -> list[Pick]:
         """Those of the original whose tensors these stages still have."""
-        written = {name for graph in graphs for name in graph.producer}
-        known = written.union(self.original.graph.inputs, self.original.graph.initializers)
-        return [pick for pick in self._picks if pick.result in written and known.issuperset(pick.scores)]
+        return [pick for pick in self.picks_scored_in(graphs) if any(pick.result in graph.producer for graph in graphs)]
+
+    def picks_scored_in(self, graphs: Sequence[Graph]) -> list[Pick]:
+        known = {name for graph in graphs for name in graph.producer}
+        known.update(self.original.graph.inputs, self.original.graph.initializers)
+        return [pick for pick in self._picks if known.issuperset(pick.scores)]
 
     def with_picks(self, sample: Sample, picks: Sequence[Pick]) -> Inputs:
         """Its inputs, and what the original picks for them."""

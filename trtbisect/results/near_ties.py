@@ -28,7 +28,7 @@ def without_near_ties(chain: EngineChain, build: Callable[[Built, tuple[RunFiles
     """The chain's verdicts. Where only picks are wrong, `build` makes and runs the second engine."""
     verdicts, judge, stage = chain.verdicts(), chain.judge, chain.stages[0]
     wrong = {name for found in verdicts for name, gap in found.gaps.items() if gap.excess > 1}
-    picks = judge.picks_in([stage.graph]) if wrong and len(chain.stages) == 1 else []
+    picks = judge.picks_scored_in([stage.graph]) if wrong and len(chain.stages) == 1 else []
     if not picks or not wrong <= {name for pick in picks for name in pick.outputs}:
         return verdicts
     case = stage.with_graph(_with_scores(stage.graph, picks))

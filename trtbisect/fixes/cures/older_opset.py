@@ -11,6 +11,9 @@ from trtbisect.graph.bodies import inline_functions
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.rewrites.older_opset import at_opset, opset_of_older_spelling
 from trtbisect.rewrites.tools.splice import Declined
+from trtbisect.text import listed
+
+_MOST_OPERATORS = 4
 
 
 def older_opsets(fault: Fault) -> Iterator[Fix]:
@@ -26,6 +29,8 @@ def older_opsets(fault: Fault) -> Iterator[Fix]:
         fault.decline(f"Not rewritten: {why}")
         return
     sentence = f"Changed the opset from {graph.opset} to {opset}, in which TensorRT reads {{nodes}} rightly."
+    if replaced := {node.op_type for node in all_nodes(graph.nodes) if node_key(node) in result.made.values()}:
+        sentence += f" Wrote {listed(sorted(replaced), _MOST_OPERATORS)} as that opset needs."
     yield Fix(
         sentence, lambda case, _: with_result(result, case), frozenset(opsets), is_for_whole=True, made=result.made
     )

@@ -21,8 +21,11 @@ def int8_flag(fault: Fault) -> Iterator[Fix]:
     whole, toolchain = fault.failing.whole, fault.failing.prober.trials.toolchain
     needs_it = is_quantized(whole.graph) and not (whole.settings.int8 or toolchain.types_strongly(whole.settings))
     if needs_it and fault.failure.stage == "build":
+        is_asked_for = "int8 is not configured" in fault.failure.cause
         sentence = "Added --int8, which this TensorRT needs for Q/DQ nodes."
-        yield Fix(sentence, lambda case, _: case.with_settings(replace(case.settings, int8=True)))
+        yield Fix(
+            sentence, lambda case, _: case.with_settings(replace(case.settings, int8=True)), is_certain=is_asked_for
+        )
 
 
 def int8_remarks(before: Candidate, after: Candidate) -> list[str]:

@@ -231,7 +231,7 @@ class Pipeline:
                 search = other_faults(isolation, original, repro, self._results.save_case, self._note, list_places)
                 for number, other in search:
                     self._results.record(other, number)
-        if options.workarounds and not (self._rounding and findings.diagnosis):
+        if options.workarounds and not self._rounding:
             with self._keeping_the_repro("the search for workarounds"):
                 diagnose(
                     findings, isolation, self._folder, Judge(isolation.trials.runtime, opened.source, opened.given)

@@ -43,13 +43,15 @@ def failing_part(rounding: RoundingFault, trials: Trials, built: Built) -> tuple
 
 
 def verify_cure(rounding: RoundingFault, findings: Findings, trials: Trials, folder: Folder, repeats: int) -> None:
-    """Leaves a diagnosis in the findings only if the full model is right with one of its cures."""
+    """Until the full model is right with one."""
     assert findings.failure and findings.original
-    prober, diagnosis = Prober(trials, findings.failure, findings.original.graph.names, repeats), Diagnosis()
-    workarounds = Workarounds(diagnosis, prober, folder, rounding.judge)
+    prober = Prober(trials, findings.failure, findings.original.graph.names, repeats)
+    findings.diagnosis = Diagnosis()
+    workarounds = Workarounds(findings.diagnosis, prober, folder, rounding.judge)
     with trials.meter.during("workarounds"):
-        if any(workarounds.verify(words, trials.lowered(case), True) for words, case in rounding.cures(trials)):
-            findings.diagnosis = diagnosis
+        for description, case in rounding.cures(trials):
+            if workarounds.verify(description, trials.lowered(case), names_nodes=True):
+                return
 
 
 def blame_for(rounding: RoundingFault) -> Attribution:

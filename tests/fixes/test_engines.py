@@ -98,6 +98,20 @@ def test_an_engine_that_rounds_too_much_loses_tf32(fix):
     assert ([step["cure"] for step in report["steps"]], report["stages"][0]["flags"]) == (["no_tf32"], ["--noTF32"])
 
 
+def test_an_engine_that_rounds_too_much_in_half_precision_ends_in_fp32(fix):
+    class Drifting(OnnxRuntimeBuilder):
+        def compute(self, proto, inputs, settings):
+            return {name: values * (1.05 if settings.fp16 else 1) for name, values in run_model(proto, inputs).items()}
+
+    report = fix(layers("Relu", 4), Drifting(), "--fp16").report["fix"]
+    assert (report["status"], report["stages"][0]["flags"], report["checked"]["by"]) == (
+        "fixed",
+        ["--noTF32"],
+        "engine",
+    )
+    assert report["fp32_nodes"] == []
+
+
 def near_tie():
     nodes = [node("Mul", "x zero", "a"), node("Add", "x a", "s"), node("ArgMax", "s", "y", axis=1, keepdims=0)]
     return model(nodes, [value("x", "FLOAT", [1, 8])], [value("y", "INT64", [1])], [const("zero", 0, "FLOAT")], 18)

@@ -139,9 +139,10 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         model = folder / workaround["model"] if workaround["model"] else report["model"]["path"]
         command = shell([trtexec_name(report["tensorrt"]["product"]), f"--onnx={model}", *workaround["trtexec_flags"]])
         yield "Workaround", f"{workaround['description']} Your full model {passes} with it:\n{command}"
-    if report["matrix"] and not report["workarounds"]:
+    if (report["matrix"] or report["tried"]) and not report["workarounds"]:
         built = sum(row["effect"] != "not applicable" for row in report["matrix"])
-        yield "Workaround", f"None found, in {counted(built, 'build')} of the repro under different settings."
+        effort = f", in {counted(built, 'build')} of the repro under different settings" if built else ""
+        yield "Workaround", f"None found{effort}."
         if tried := [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]:
             yield "No help", "\n".join(tried)
         if report["more_faults"]:

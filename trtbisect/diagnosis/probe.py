@@ -21,6 +21,7 @@ class Probed:
     is_impossible: bool = False
     """There is no such case, or this machine cannot build it."""
     failure: Failure | None = None
+    deviation: float | None = None
 
     @property
     def builds(self) -> bool:
@@ -73,4 +74,4 @@ class Prober:
         if trial.outcome.ending is Ending.TIMED_OUT:
             return Probed(verdict, f"not done after {limit:g} s")
         detail = trial.failure.cause if trial.failure and verdict is not Verdict.FAILS else ""
-        return Probed(verdict, detail, failure=trial.failure)
+        return Probed(verdict, detail, failure=trial.failure, deviation=trial.outcome.deviation)

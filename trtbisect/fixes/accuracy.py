@@ -9,16 +9,18 @@ from onnx import TensorProto
 from trtbisect.builders.base import Toolchain
 from trtbisect.findings import FixStep, Fp32Reason
 from trtbisect.graph.bodies import inline_functions
-from trtbisect.graph.precision import HALVES, count_typed
+from trtbisect.graph.precision import HALVES, count_typed, widen
 from trtbisect.graph.protos import is_op
 from trtbisect.precision.nodes import FloatNodes, kept_in_fp32
 from trtbisect.precision.reasons import fp32_groups, sentences, why_in_fp32
 from trtbisect.precision.search import Deliver, Fp32Choice, choose_fp32_nodes
 from trtbisect.report.labels import named_nodes
 from trtbisect.results.judge import Judge, rounds
+from trtbisect.results.rounding import has_halves
 from trtbisect.text import counted
 from trtbisect.trials.candidate import Candidate
 
+NO_HALF_PRECISION = "Changed the precision to fp32, with TF32 off: no engine with half precision gave right results."
 _OUT_OF_RANGE = ("overflow", "underflow")
 
 
@@ -72,3 +74,9 @@ def accuracy_step(
     cause = f"All in {precision}: {choice.before.sentence()}"
     step = FixStep("\n".join(lines), cause, named_nodes(before.graph, choice.keys), True, cure="fp32_for_results")
     return AccuracyStep(before, after, choice, reasons, step, why_in_fp32(groups[0], precision))
+
+
+def all_in_fp32(case: Candidate) -> Candidate:
+    """The last resort, for an engine that rounds more than any choice on the CPU allows for."""
+    wide = case.with_graph(widen(case.graph)) if has_halves(case.graph) else case
+    return wide.with_settings(replace(wide.settings, fp16=False, bf16=False, no_tf32=True))

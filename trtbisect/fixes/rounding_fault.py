@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trtbisect.fixes.accuracy import AccuracyStep, accuracy_step
+from trtbisect.fixes.accuracy import NO_HALF_PRECISION, AccuracyStep, accuracy_step, all_in_fp32
 from trtbisect.graph.cut import cut
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.precision import lowered_keys
@@ -58,6 +58,7 @@ class RoundingFault:
         closer = accuracy_step(case, self.judge, lambda it: [trials.lowered(it)], trials.toolchain, _MARGIN)
         if closer and closer.step:
             yield " ".join([description + suffix, "Besides:", *closer.step.description.splitlines()]), closer.after
+        yield NO_HALF_PRECISION, all_in_fp32(self.found.before)
 
     def _is_beyond_the_range(self, keys: Sequence[str]) -> bool:
         assert self.found.choice

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
@@ -145,4 +146,6 @@ def _on_the_cpu(comparison: Comparison) -> str:
 def _outcome(result: Probed, fails: str) -> str:
     if result.verdict is Verdict.FAILS_DIFFERENTLY:
         return f"then {fails} for another cause: {result.detail}"
+    if result.deviation and math.isfinite(result.deviation) and result.verdict is Verdict.FAILS:
+        return f"still {fails}: its results differ by {percent(result.deviation)}."
     return f"still {fails}." if result.verdict is Verdict.FAILS else "gave no verdict."

@@ -9,7 +9,7 @@ from operator import and_
 
 from trtbisect.errors import InputError
 from trtbisect.findings import FixStep
-from trtbisect.fixes.accuracy import AccuracyStep, accuracy_step
+from trtbisect.fixes.accuracy import NO_HALF_PRECISION, AccuracyStep, accuracy_step, all_in_fp32
 from trtbisect.fixes.fault import FailedBuild
 from trtbisect.fixes.staging import Staging
 from trtbisect.results.engine_chain import EngineChain
@@ -54,17 +54,19 @@ def engine_verdict(staging: Staging) -> EngineVerdict | None:
 
 
 def finer_cases(whole: Candidate, judge: Judge, staging: Staging, wrong: Comparison) -> Iterator[FinerCase]:
-    """For an engine that rounds more than the CPU foretold. The cheaper one comes first."""
+    """For an engine that rounds more than the CPU foretold. The faster ones come first."""
     toolchain, stages = staging.isolation.trials.toolchain, staging.stages(whole)
-    steps = []
+    steps, cause = [], f"On the engine: {wrong.sentence()}"
     if any(map(uses_tf32, stages)):
         whole = whole.with_settings(replace(whole.settings, no_tf32=True))
         description = "Turned off TF32, which rounds the matrix products that are in fp32."
-        steps.append(FixStep(description, f"On the engine: {wrong.sentence()}", [], True, cure="no_tf32"))
+        steps.append(FixStep(description, cause, [], True, cure="no_tf32"))
         yield FinerCase(whole, steps)
     if rounds(stages) and (found := accuracy_step(whole, judge, staging.stages, toolchain, _MARGIN)) and found.step:
-        step = replace(found.step, cause=f"On the engine: {wrong.sentence()}")
+        step = replace(found.step, cause=cause)
         yield FinerCase(found.after, [*steps, step], found)
+    if rounds(stages):
+        yield FinerCase(all_in_fp32(whole), [FixStep(NO_HALF_PRECISION, cause, [], True, cure="wider_precision")])
 
 
 def as_failed_build(staging: Staging, whole: Candidate, verdict: EngineVerdict) -> FailedBuild | None:

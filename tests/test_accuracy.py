@@ -161,7 +161,7 @@ def test_a_node_that_only_rounds_does_not_explain_a_large_error(reduce):
     assert ops(reduce(chain(), builder=Scaling(), accuracy=True)) == ["Sqrt"]
 
 
-def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_timing(reduce, monkeypatch):
+def test_a_tolerance_that_no_half_precision_meets_gets_fp32(reduce, monkeypatch):
     def rounding():
         # Both products stay far below 65504, and fp16 rounds them by more than the tolerance.
         proto = fp16_overflow(size=64)
@@ -173,12 +173,9 @@ def test_workarounds_for_rounding_keep_all_of_the_repro_in_fp32_or_warn_of_the_t
     monkeypatch.setitem(KERNELS, "fp16_overflow", rounding)
     proto, options = haystack(["fp16_overflow"], 2), {"atol": 1e-5, "rtol": 1e-5, "workarounds": True}
     report = reduce(proto, "--fp16", builder=ChoosingBuilder(), accuracy=True, **options).report
-    descriptions = [each["description"] for each in report["workarounds"]]
     assert report["failure"]["cause"].startswith("Accuracy mismatch: values")
-    assert any("(/blocks.1/MatMul_large, /blocks.1/MatMul_scaled) in fp32" in words for words in descriptions), (
-        descriptions
-    )
-    assert any("so check every new engine." in words for words in descriptions)
+    assert (report["at_fault"], [each["flags"] for each in report["workarounds"]]) == ("model", [["--noTF32"]])
+    assert "its results differ by" in report["tried"][0]["outcome"]
 
 
 def test_the_search_starts_where_the_reference_leaves_the_range_of_fp16(reduce, planted):

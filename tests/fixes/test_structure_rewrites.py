@@ -33,6 +33,8 @@ from trtbisect.rewrites.region_pooling import gather_instead_of_roi_align
 from trtbisect.rewrites.resampling import gather_instead_of_resizing
 from trtbisect.rewrites.running_product import multiply_in_steps
 from trtbisect.rewrites.sequences import unpack_sequences
+from trtbisect.rewrites.tools.prefix_sums import sums_before
+from trtbisect.rewrites.tools.rewrite import rewrite
 from trtbisect.rewrites.unrolled_loop import unroll_loops
 from trtbisect.settings.parse import parse_flags
 
@@ -495,3 +497,15 @@ def test_what_was_refused_builds(rewrite, builder, indexed, runtime, tmp_path, m
         save_standalone(graph.model, graph.store.folder, tmp_path / name)
         outcome = builder.build(Request(tmp_path / name, parse_flags(flags).settings))
         assert outcome.passed == (graph is changed), outcome.log
+
+
+@pytest.mark.parametrize("length", [0, 1, 127, 128, 20_000])
+def test_a_long_running_sum_needs_only_short_ones(length, indexed, runtime):
+    @rewrite("", "CumSum")
+    def in_rows(splice, each):
+        splice.op("Identity", sums_before(splice, each.input[0]), into=each.output[0])
+
+    counts = RANDOM.integers(0, 2, length, np.int32)
+    proto = model_of("CumSum x axis exclusive=1 > y", {"x": np.ones(3, np.int32)}, {"axis": 0}, dynamic={"x": "n"})
+    (found,) = results_of(in_rows(indexed(proto), ["y"], runtime).model, {"x": counts})
+    assert found.tolist() == (np.cumsum(counts) - counts).tolist()

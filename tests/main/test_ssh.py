@@ -20,7 +20,9 @@ from models.haystack import haystack, shape_flags
 from models.kernels import KERNELS
 from scripts.loopback_sshd import DESTINATION, LoopbackSshd
 from tests.builders.support import eventually, launcher, model_of, relu, script
+from tests.conftest import ROOT
 from tests.fake import ops
+from tests.hard_models import parsed
 from trtbisect import api
 from trtbisect.builders.base import Ending, Request
 from trtbisect.builders.choose import open_builder
@@ -265,3 +267,26 @@ def test_the_timing_cache_stays_on_the_board(tmp_path):
     asked = Request(saved(tmp_path / "model.onnx"), Settings(), timing_cache=tmp_path / "timing.cache")
     with cargo.Cargo(Mock(), "/board").delivered(asked) as there:
         assert there.timing_cache == Path("/board/timing.cache")
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_trtexec_runs_the_engine_through_its_files(remote, board, tmp_path):
+    program = script(tmp_path / "trtexec", f'exec {sys.executable} {ROOT}/tests/builders/standin_runner.py "$@"')
+    text = "g (float[N,3] x, int64[N,3] k) => (float[N,3] y) { f = Cast<to=1>(k) s = Softsign(x) y = Add(s, f) }"
+    path, engine = saved(tmp_path / "model.onnx", parsed(text, 17)), tmp_path / "model.engine"
+    where = {"trtexec": program, "ssh": DESTINATION if remote else None, "dims": {"N": (1, 2, 5)}}
+    fixed = api.fix(path, [f"--saveEngine={engine}"], output=tmp_path / "fix", **where).report["fix"]
+    assert (fixed["status"], fixed["checked"]["by"], fixed["milliseconds"]) == ("fixed", "engine", 0.25)
+    assert [step["cure"] for step in fixed["steps"]] == ["expand_composites"]
+    assert "Softsign" not in ops(onnx.load(engine)), "this stand-in's engine is the model that it was built from"
+    assert not list(board.scratch.iterdir())
+
+
+def test_a_full_disk_on_the_board_is_named(board, tmp_path, monkeypatch):
+    send = Link.append
+    monkeypatch.setattr(Link, "append", lambda link, path, *data: send(link, "/dev/full", *data))
+    report = api.fix(
+        saved(tmp_path / "model.onnx"), output=tmp_path / "out", ssh=DESTINATION, python=sys.executable
+    ).report
+    assert report["status"] == "environment"
+    assert "Free some space" in report["environment_fault"] and "logs in" not in report["environment_fault"]

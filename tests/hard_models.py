@@ -66,9 +66,9 @@ def deconv_spreads_nan():
 
 
 def cumprod_after_zero():
-    x = np.full((1, 32), 500, f32)
-    x[0, 2] = 0
-    return parsed("g (float[1,32] x) => (float[1,32] y) { y = CumProd(x, a) }", 26, a=i64(1)), {"x": x}
+    x = np.full((32, 1), 500, f32)
+    x[2] = 0
+    return parsed("g (float[32,1] x) => (float[32,1] y) { y = CumProd(x, a) }", 26, a=i64(0)), {"x": x}
 
 
 def masked_pairs():

@@ -195,7 +195,7 @@ class Repaired:
 
     @property
     def is_exact(self) -> bool:
-        return self.checked.is_rounding and all(step.exact for step in self.steps)
+        return self.status != "blocked" and self.checked.is_rounding and all(step.exact for step in self.steps)
 
 
 @dataclass

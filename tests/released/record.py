@@ -5,7 +5,7 @@ FOLDER is empty and has a neutral path, since TensorRT's logs name the files tha
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,9 @@ from models.kernels import KERNELS
 from trtbisect import api
 from trtbisect.builders.python import PythonBuilder
 from trtbisect.cli.app import run
+from trtbisect.fix_pipeline import FixPipeline
 from trtbisect.options import Options
+from trtbisect.report.folder import claimed
 from trtbisect.settings.parse import parse_flags
 from trtbisect.trials.meter import Meter
 
@@ -35,6 +37,12 @@ def reduce_into(folder, progress=None, **options):
     return api.run_job(job, AnywhereBuilder(), Meter(None, progress))
 
 
+def fix_into(folder, **options):
+    job = Options(Path("model.onnx"), parse_flags(FLAGS), Path(folder), jobs=1, **options)
+    with closing(AnywhereBuilder()) as builder, claimed(job.output, job.model) as output:
+        return FixPipeline(job, builder, Meter(), output).run()
+
+
 def record():
     onnx.save(haystack(["dilated_deconv"], 1), "model.onnx")
     run(["versions", "model.onnx", "--python", sys.executable, "-o", "finished"])
@@ -47,6 +55,7 @@ def record():
 
     with suppress(KeyboardInterrupt):
         reduce_into("interrupted", interrupt)
+    fix_into("fixed")
     Path("zoo").mkdir()
     for name in ("dilated_deconv", "loop_with_refit"):
         onnx.save(KERNELS[name](), f"zoo/{name}.onnx")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.released.record import reduce_into
+from tests.released.record import fix_into, reduce_into
 from trtbisect.cli.app import run
 
 
@@ -57,6 +57,18 @@ def test_an_interrupted_folder_resumes():
     report = reduce_into("interrupted", workarounds=False).report
     assert (report["status"], report["repro"]["nodes"]) == ("reduced", 1)
     assert report["stats"]["strategies"]["baseline"]["builds"] == 0
+
+
+def test_a_folder_of_fix_gives_the_same_answer():
+    if not Path("fixed").exists():
+        pytest.skip("that release had no fix")
+    before, model = stored("fixed/report.json"), Path("fixed/fixed.onnx").read_bytes()
+    after = json.loads(json.dumps(fix_into("fixed")))
+    del before["stats"]["strategies"]
+    assert {field for field in fields(before) if field[1] is not type(None)} <= fields(after)
+    assert (after["status"], after["fix"]["stages"][0]["flags"]) == ("fixed", before["fix"]["stages"][0]["flags"])
+    assert after["fix"]["steps"][0]["nodes"] == before["fix"]["steps"][0]["nodes"]
+    assert Path("fixed/private/earlier/fixed.onnx").read_bytes() == model
 
 
 def test_a_sweep_goes_on_from_its_history():

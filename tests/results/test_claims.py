@@ -82,10 +82,10 @@ def test_a_result_outside_the_tolerance_needs_approximate(fix):
 
 
 def test_a_tolerance_that_cannot_be_checked_blocks(fix):
-    proto = parsed("g (float[4] x) => (float[4] y) { r = RandomUniformLike(x) y = Add(x, r) }")
+    proto = parsed("g (float[4] x) => (float[4] y) { e = Exp(x) n = Neg(e) y = Sqrt(n) }")
     assert fix(proto).report["fix"]["checked"]["by"] == "nothing"
     ran = fix(proto, "--tolerance", "0.1")
-    assert ran.code == 5 and "other results in each run" in ran.summary
+    assert ran.code == 5 and "only NaN" in ran.summary
 
 
 def pool_of_the_wrong_rank():
@@ -144,7 +144,7 @@ def test_the_anonymize_note_names_every_file_with_real_names(fix):
     proto, _ = hard_models.deconv_spreads_nan()
     proto.graph.node[1].name = "SECRET_layer"
     ran = fix(proto, "--anonymize", "--freeze", "k=7")
-    (note,) = [note for note in ran.report["notes"] if "anonymous" in note]
+    (note,) = [note for note in ran.report["notes"] if note.startswith("Only bugs")]
     files = [path for path in ran.folder.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
     assert "report.html" in {path.name for path in files}
     for parts in (path.relative_to(ran.folder).parts for path in files):

@@ -163,12 +163,11 @@ def test_an_export_of_today_is_written_at_opset_17(indexed, runtime):  # noqa: F
         at_opset(indexed(hard_models.inverted_bits()[0]), 17, runtime)
 
 
-@pytest.mark.parametrize(
-    "detail", ["", "[E] In node 0 with name: inner and operator: BitwiseNot (checkBitwiseNot): X\n"]
-)
+@pytest.mark.parametrize("detail", ["", "[E] In node 0 with name: inner and operator: BitwiseNot (checkBitwiseNot)\n"])
 def test_a_fault_in_a_body_is_not_blamed_on_the_top_level_node_of_its_index(detail, indexed):  # noqa: F811
     text = """g (int32[4] x, bool c) => (int32[4] y) { n = Neg(x) y = If(c) <
-        then_branch = t () => (int32[4] a) { a = BitwiseNot(n) }, else_branch = e () => (int32[4] b) { b = Abs(n) }> }"""
+        then_branch = t () => (int32[4] a) { a = BitwiseNot(n) },
+        else_branch = e () => (int32[4] b) { b = Abs(n) }> }"""
     log = (
         '[E] [TRT] ModelImporter.cpp:948: While parsing node number 0 [Neg -> "n"]:\n'
         '[E] [TRT] ModelImporter.cpp:950: --- Begin node ---\ninput: "x"\noutput: "n"\nname: "Neg_0"\nop_type: "Neg"\n'

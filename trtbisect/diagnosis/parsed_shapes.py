@@ -8,7 +8,8 @@ import numpy as np
 from onnx import TensorProto
 
 from trtbisect.builders.base import ParsedTensor
-from trtbisect.graph.cut import exposing
+from trtbisect.graph.blame import blame_in
+from trtbisect.graph.cut import cut, exposing
 from trtbisect.graph.facts import OPT
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import bodies
@@ -27,7 +28,11 @@ _KINDS: dict[int, str] = {
 
 def first_misparsed(trials: Trials, built: Built) -> Misread | None:
     """onnxruntime has to bear it out, since ONNX's own inference errs too."""
-    graph, parsed = built.graph, trials.parsed_tensors(built)
+    if not trials.toolchain.python:
+        return None
+    if not (parsed := trials.parsed_tensors(built)) and (before := _before_the_error(trials, built)):
+        built, parsed = before, trials.parsed_tensors(before)
+    graph = built.graph
     doubtful = [name for name in graph.producer if name in parsed and _differs(graph, name, parsed[name])]
     if not doubtful:
         return None
@@ -44,6 +49,15 @@ def first_misparsed(trials: Trials, built: Built) -> Misread | None:
             continue
         return Misread(effect, [graph.keys[graph.producer[name]]])
     return None
+
+
+def _before_the_error(trials: Trials, built: Built) -> Built | None:
+    """After a shape error, newer parsers tell no shape at all. These are the nodes that lead to it."""
+    graph, failure = built.graph, trials.build(built, goal="parse").failure
+    named = blame_in(graph, failure).named if failure and failure.kind == "shape" else ()
+    names = graph.ancestors(graph.reads[named[0]]) if named else ()
+    part = cut(graph, {graph.producer[name] for name in names if name in graph.producer}, idle=False)
+    return trials.lowered(built.with_graph(part)) if part else None
 
 
 def _differs(graph: Graph, name: str, tensor: ParsedTensor) -> bool:

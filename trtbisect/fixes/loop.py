@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from trtbisect.diagnosis.attribution import may_need_a_gpu
 from trtbisect.diagnosis.model_check import ModelCheck
 from trtbisect.findings import FixStep, Obstacle, Repaired
 from trtbisect.fixes.accuracy import AccuracyStep, accuracy_step
@@ -236,4 +237,5 @@ class Repair:
         self._trials.meter.announce(f"No cure for {found.inventory}.")
         keys = fault.failing.everywhere - self.staging.outside
         self.staging.outside, self.verdict = self.staging.outside | keys, None
-        return bool(keys)
+        # What follows an error that only this machine has would be as doubtful.
+        return bool(keys) and (self.split or not may_need_a_gpu(fault.failure, self._trials.toolchain))

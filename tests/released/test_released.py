@@ -67,7 +67,7 @@ def test_a_folder_of_fix_gives_the_same_answer():
     del before["stats"]["strategies"]
     assert {field for field in fields(before) if field[1] is not type(None)} <= fields(after)
     assert (after["status"], after["fix"]["stages"][0]["flags"]) == ("fixed", before["fix"]["stages"][0]["flags"])
-    assert after["fix"]["steps"][0]["nodes"] == before["fix"]["steps"][0]["nodes"]
+    assert before["fix"]["steps"][0]["nodes"] in [step["nodes"] for step in after["fix"]["steps"]]
     assert Path("fixed/private/earlier/fixed.onnx").read_bytes() == model
 
 

@@ -82,7 +82,7 @@ def test_a_result_outside_the_tolerance_needs_approximate(fix):
 
 
 def test_a_tolerance_that_cannot_be_checked_blocks(fix):
-    proto = parsed("g (float[4] x) => (float[4] y) { e = Exp(x) n = Neg(e) y = Sqrt(n) }")
+    proto = parsed("g (float[4] x) => (float[4] y) { e = Abs(x) n = Sub(low, e) y = Sqrt(n) }", low=np.float32(-1))
     assert fix(proto).report["fix"]["checked"]["by"] == "nothing"
     ran = fix(proto, "--tolerance", "0.1")
     assert ran.code == 5 and "only NaN" in ran.summary

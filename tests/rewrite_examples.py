@@ -33,7 +33,7 @@ def made(body, inputs, opset=18, valid_as=None, **weights):
     """`valid_as` is the body that gives the expected result, where the model itself is not valid."""
 
     def parsed(text):
-        head = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
+        head = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "mmdeploy": 1]>'
         proto = onnx.parser.parse_model(f"{head} g () => (float y) {{ {text} }}")
         proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
         proto.graph.input.extend(_declared(name, values) for name, values in inputs.items())
@@ -345,3 +345,73 @@ def dequantize_lstm(r):
     body = 't, h = com.microsoft.DynamicQuantizeLSTM<hidden_size=3>(x, w, v, "", "", "", "", "", s, z, s, z) y = Neg(t)'
     w, v = (r.integers(0, 256, (1, rows, 12), np.uint8) for rows in (5, 3))
     return made(body, {"x": normal(r, 4, 2, 5)}, w=w, v=v, s=np.full(1, 1 / 256, f32), z=np.full(1, 120, np.uint8))
+
+
+@example()
+def count_the_turns(r):
+    body = """t, last, steps = Loop(most, yes, start, x) <body = b (int64 i, bool go, int32 c, float[4] s) =>
+        (bool on, int32 d, float[4] n, float[4] o) { d = Add(c, stride) on = Less(d, end) n = Tanh(s) o = Neg(n) }>
+        y = Neg(steps)"""
+    counter = {"start": np.int32(size(r, -3, 3)), "stride": np.int32(size(r, 1, 4)), "end": np.int32(size(r, 2, 14))}
+    return made(body, {"x": normal(r, 4)}, most=i64(2**63 - 1), yes=np.array(True), **counter)
+
+
+def angles(half):
+    turns = np.outer(np.arange(64), np.geomspace(1, 0.01, half))
+    return {"cosines": np.cos(turns).astype(f32), "sines": np.sin(turns).astype(f32)}
+
+
+@example()
+def spell_out_grouped_attention(r):
+    past, new = size(r, 0, 6) * 2, size(r, 1, 5)
+    body = f"""t, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1,
+        rotary_interleaved={size(r, 0, 2)}, softcap=5.0, local_window_size={r.choice([-1, 3])}>
+        (x, "", "", k, v, last, total, cosines, sines)
+        f = Flatten(t) p = Flatten(keys) q = Flatten(values) y = Concat<axis=1>(f, p, q)"""
+    inputs = {"x": normal(r, 1, new, 128), "k": normal(r, 1, 2, past, 16), "v": normal(r, 1, 2, past, 16)}
+    return made(body, inputs, last=np.int32([past + new - 1]), total=np.int32(past + new), **angles(8))
+
+
+@example()
+def spell_out_rotary_embedding(r):
+    body = f"t = com.microsoft.RotaryEmbedding<interleaved={size(r, 0, 2)}>(x, at, cosines, sines) y = Neg(t)"
+    positions = r.integers(0, 50, (2, 5) if r.random() < 0.5 else 1)
+    return made(body, {"x": normal(r, *[(2, 5, 24), (2, 3, 5, 8)][size(r, 0, 2)]), "at": positions}, **angles(4))
+
+
+@example()
+def use_grid_sample(r):
+    body = "t = mmdeploy.grid_sampler<interpolation_mode=0, padding_mode=1, align_corners=1>(x, grid) y = Neg(t)"
+    valid = 't = GridSample<padding_mode="border", align_corners=1>(x, grid) y = Neg(t)'
+    return made(body, {"x": normal(r, 1, 2, size(r), 7), "grid": normal(r, 1, 3, 4, 2)}, 20, valid_as=valid)
+
+
+@example()
+def reduce_instead_of_pooling(r):
+    return made("t = GlobalAveragePool(x) y = Neg(t)", {"x": 100 + normal(r, 1, 2, size(r, 40, 60), 50).round()})
+
+
+@example()
+def scatter_instead_of_unpooling(r):
+    window = "<kernel_shape=[2,3], strides=[2,3]>"
+    body = f"p, at = MaxPool{window}(x) n = Neg(p) t = MaxUnpool{window}(n, at) y = Neg(t)"
+    return made(body, {"x": normal(r, 2, 2, 2 * size(r), 9)})
+
+
+@example()
+def multiply_instead_of_convolving(r):
+    body = "t = Conv<group=2, strides=[2,1], dilations=[1,2], pads=[1,0,0,2]>(x, w, b) y = Neg(t)"
+    return made(body, {"x": normal(r, 2, 4, size(r), 8), "w": normal(r, 6, 2, size(r, 1, 4), 2)}, b=normal(r, 6))
+
+
+@example()
+def expand_by_cofactors(r):
+    rows = size(r, 1, 5)
+    x = (normal(r, 3, rows, rows) + 400 * np.eye(rows)).astype(np.float16).astype(f32)
+    return made("t = com.microsoft.Inverse(x) y = Neg(t)", {"x": x})
+
+
+@example()
+def rank_by_counting(r):
+    body = f"t, at = TopK<axis=1, largest={size(r, 0, 2)}>(x, k) y = Neg(at)"
+    return made(body, {"x": normal(r, 2, 30, 3, scale=3).round()}, k=np.array([size(r, 5, 30)]))

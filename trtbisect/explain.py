@@ -17,6 +17,10 @@ from trtbisect.settings.pasted import echoed_arguments
 from trtbisect.text import stream_log
 
 NO_FAILURE = "The log holds no failure."
+_CHECK_FP16 = (
+    "TensorRT warns that fp16 may make the results wrong. `trtbisect fix MODEL.onnx --fp16 --load-inputs FILE` checks "
+    "them, and keeps the nodes that need it in fp32."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class LogReading:
     failure: Failure | None
     command: list[str] | None
     """The arguments on trtexec's "&&&& RUNNING" line, without the program."""
+    warns_of_fp16: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,15 @@ class Explanation:
 def read_log(path: Path) -> LogReading:
     """The path "-" is standard input."""
     run = transcribe(condense(stream_log(path)))
-    return LogReading(find_failure(run), echoed_arguments(run.command) if run.command else None)
+    return LogReading(find_failure(run), echoed_arguments(run.command) if run.command else None, run.warns_of_fp16)
 
 
 def explain_log(log: Path, model: Path | None = None) -> Explanation:
-    failure = read_log(log).failure
+    reading = read_log(log)
+    failure = reading.failure
     nodes = _model_nodes(model) if model else None
+    if failure is None and reading.warns_of_fp16:
+        return Explanation(None, _CHECK_FP16)
     if failure is None:
         return Explanation(None, "If the build did fail, capture both streams: trtexec ... > build.log 2>&1")
     if failure.verbose_cause:

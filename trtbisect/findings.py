@@ -134,6 +134,8 @@ class SavedStage:
     nodes: int
     engine: str | None = None
     """Where --saveEngine put it."""
+    needs: str | None = None
+    """Why onnxruntime's CPU provider does not load it, in a sentence."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,8 @@ class Repaired:
     partial: Settings | None = None
     """Those of partial.onnx, if there is one."""
     split_offer: str = ""
+    advises_split: bool = False
+    share_in_tensorrt: float | None = None
     checked: Checked = field(default_factory=Checked)
     fp32_nodes: list[tuple[str, Fp32Reason]] = field(default_factory=list)
     profile: list[NetworkPoint] = field(default_factory=list)

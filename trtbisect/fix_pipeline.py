@@ -8,13 +8,14 @@ from dataclasses import replace
 from trtbisect.builders.base import Builder
 from trtbisect.diagnosis.model_check import ModelCheck
 from trtbisect.errors import EnvironmentFault, InputError
-from trtbisect.files import Json
+from trtbisect.files import Json, write_file
 from trtbisect.findings import Checked, Findings, FixStep, Obstacle, Repaired, SavedStage
 from trtbisect.fixes.chain_check import misfits
 from trtbisect.fixes.delivery import checked, deciding, fp32_nodes
 from trtbisect.fixes.final_build import FinalBuilds
 from trtbisect.fixes.loop import Repair
 from trtbisect.fixes.obstacles import wrong_results
+from trtbisect.fixes.split_advice import needs_of, share_in_tensorrt, split_offer
 from trtbisect.fixes.staging import NoVerdict, Staging
 from trtbisect.graph.freeze import frozen
 from trtbisect.graph.unsigned_weights import with_unsigned_weights
@@ -24,11 +25,11 @@ from trtbisect.precision.profile import network_profile
 from trtbisect.report.fix_report import write_fix_report
 from trtbisect.report.folder import Folder, record_bug
 from trtbisect.report.repro_files import save_model
+from trtbisect.report.run_script import run_script
 from trtbisect.results.judge import Judge, rounds
 from trtbisect.results.measure import Comparison
 from trtbisect.results.step_cache import StepComparisons
 from trtbisect.results.varied_inputs import Inputs
-from trtbisect.text import counted
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter, OutOfTime
 from trtbisect.trials.runtime import Runtime
@@ -39,7 +40,7 @@ _SATURATES = (
 )
 _NOT_ANONYMOUS = (
     "Only bugs/N/bundle.zip is anonymous. Send nothing else from this folder: report.html, report.json, fixed.onnx, "
-    "partial.onnx, stages/, private/, bugs/N/report.json and bugs/N/private/ have your real names or weights."
+    "partial.onnx, run.py, stages/, private/, bugs/N/report.json and bugs/N/private/ have your real names or weights."
 )
 _RESUME = "The same command resumes from here."
 
@@ -122,7 +123,9 @@ class FixPipeline:
         result.builds = builds and (options.split or not result.remaining)
         if not result.builds:
             if builds and comparison.passed is not False:
-                self._suggest_split(repair)
+                result.split_offer, result.advises_split = split_offer(
+                    staging.pieces(repair.case), comparison, judge.runtime
+                )
             self._keep_partial(repair)
         elif obstacle := self._in_the_results(repair, comparison):
             result.remaining = [obstacle, *result.remaining]
@@ -135,6 +138,8 @@ class FixPipeline:
                 result.stages = [SavedStage(str(options.model.absolute()), built.settings, built.graph.node_count)]
             else:
                 result.stages = staging.deliver(repair.case, self._folder.root)
+            if result.remaining:
+                self._finish_split(repair, judge.runtime)
             self._save_engines(repair)
             result.status = "builds" if needs_nothing else "split" if result.remaining else "fixed"
 
@@ -192,6 +197,10 @@ class FixPipeline:
     def _stages_fit(self, repair: Repair, judge: Judge) -> bool:
         """Stages that misjudge a size are made anew."""
         staging = repair.staging
+        if staging.outside and not staging.merges:
+            staging.merges = True
+            if not repair.run(judge):
+                return False
         while staging.outside:
             pieces = staging.pieces(repair.case)
             if not any(piece.in_tensorrt for piece in pieces):
@@ -206,12 +215,16 @@ class FixPipeline:
                 return False
         return True
 
-    def _suggest_split(self, repair: Repair) -> None:
-        pieces = repair.staging.pieces(repair.case)
-        left = sum(piece.case.graph.node_count for piece in pieces if not piece.in_tensorrt)
-        built = counted(sum(piece.in_tensorrt for piece in pieces), "TensorRT stage")
-        self._result.split_offer = (
-            f"--split leaves {counted(left, 'node')} to onnxruntime, and the rest builds in {built}."
+    def _finish_split(self, repair: Repair, runtime: Runtime) -> None:
+        result, pieces = self._result, repair.staging.pieces(repair.case)
+        result.share_in_tensorrt = share_in_tensorrt(pieces)
+        result.stages = [
+            replace(saved, needs=needs_of(piece, runtime)) for saved, piece in zip(result.stages, pieces, strict=True)
+        ]
+        stages = [(saved, piece.built.graph) for saved, piece in zip(result.stages, pieces, strict=True)]
+        write_file(
+            self._folder.root / "run.py",
+            run_script(repair.case.graph, stages, repair.staging.isolation.trials.toolchain),
         )
 
     def _keep_partial(self, repair: Repair) -> None:

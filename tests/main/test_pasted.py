@@ -10,10 +10,13 @@ from models.kernels import KERNELS
 from tests.builders.support import relu, script, settings
 from trtbisect.builders.base import Toolchain
 from trtbisect.cli import app
+from trtbisect.cli.app import run
+from trtbisect.cli.from_polygraphy import translate
 from trtbisect.errors import InputError
 from trtbisect.failure.model import Failure
 from trtbisect.report.commands import steps
 from trtbisect.settings.parse import parse_flags
+from trtbisect.settings.pasted import words_in
 from trtbisect.settings.releases import previews, tactic_sources
 
 PLAIN = ["--onnx=m.onnx", "--fp16", "--minShapes=x:1x3", "--tacticSources=-CUDNN"]
@@ -184,3 +187,26 @@ def test_a_check_without_flags_is_no_dead_end(trtbisect, tmp_path):
     (tmp_path / "log").write_text(LOGGED + "\n")
     ran = trtbisect(relu(), "--from-log", "log", "--check", "true {model}")
     assert (ran.code, "--fp16 --workspace=64 -v --novel=1" in ran.summary) == (3, True)
+
+
+def test_a_quoted_command_may_end_in_a_file_that_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.onnx").touch()
+    assert words_in("trtexec --fp16 --onnx=m.onnx") == ["trtexec", "--fp16", "--onnx=m.onnx"]
+
+
+def test_validate_looks_only_for_nan_and_inf():
+    words, notes = translate(["run", "m.onnx", "--trt", "--validate"], compares=True)
+    assert (words[-3:], notes) == (["--accuracy", "--atol=1e+30", "--rtol=1e+30"], [])
+
+
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("onnx2trt m.onnx -o m.trt -d 16 -w 1073741824", "run: trtbisect m.onnx --fp16 --workspace=1024"),
+        ("docker run --gpus all image polygraphy run /w/m.onnx --trt", "run: trtbisect polygraphy run /w/m.onnx --trt"),
+    ],
+)
+def test_another_programs_command_gets_the_one_to_use(command, hint, capsys):
+    assert run(command.split()) == 2
+    assert capsys.readouterr().err.strip().endswith(hint)

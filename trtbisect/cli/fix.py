@@ -1,6 +1,7 @@
 """trtbisect fix"""
 
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from trtbisect.cli.summary import builder_rows, print_summary
 from trtbisect.failure.model import AT_FAULT
 from trtbisect.files import Json
 from trtbisect.settings.parse import Recipient, parse_flags
-from trtbisect.text import clipped, counted, listed
+from trtbisect.text import clipped, counted, listed, percent
 
 _MOST_NAMES = 4
 _LONGEST_CAUSE = 240
@@ -101,7 +102,7 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         lines = [step["description"], *_details(step)]
         yield f"Step {number}", "\n".join(lines)
     for left in fix["left_to_onnxruntime"]:
-        yield "No cure", "\n".join([left["inventory"], *_details(left)])
+        yield "No cure", "\n".join([left["inventory"], *_details(left), left["next_step"]])
     if fix["stages"] or fix["partial"]:
         yield "Results", fix["checked"]["summary"]
     if fix["milliseconds"] is not None:
@@ -113,6 +114,11 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         yield label, command(report, model, stage["trtexec_flags"]) if stage["runs_on"] == "tensorrt" else how
         if stage["engine"]:
             yield "Engine", stage["engine"]
+        if stage["needs"]:
+            yield "Needs", stage["needs"]
+    if fix["status"] == "split":
+        yield "Split", f"{percent(fix['share_in_tensorrt'])} of the work stays in TensorRT."
+        yield "Run", shlex.join(["python", str(folder / "run.py"), "IN.npz", "OUT.npz"])
     for obstacle in fix["remaining"]:
         names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" if obstacle["nodes"] else ""
         yield "Remains", "\n".join([obstacle["inventory"] + names, *_details(obstacle)])

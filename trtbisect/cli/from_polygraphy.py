@@ -23,6 +23,7 @@ from trtbisect.settings.releases import PREVIEW_NAMES
 from trtbisect.settings.values import BOUNDS, SHAPES, TACTIC_SOURCES, spell_mib
 
 _TOLERANCE = 1e-5
+_ANY_DIFFERENCE = "1e30"
 _TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _OTHER_SPELLINGS = {
     "--enable-uint8-asymmetric-quantization-dla": "--uint8AsymmetricQuantizationDLA",
@@ -140,9 +141,12 @@ class _Command:
         return words + SHAPES.spelled("", ranges)[-1:]
 
     def comparison(self, is_possible: bool) -> Iterator[str]:
+        validates = self._given.pop("--validate", False)
         if not is_possible:
             return
-        if "onnxrt" not in self._runners:
+        if validates and "onnxrt" not in self._runners:  # Only NaN and Inf count.
+            self._given |= {"--atol": [_ANY_DIFFERENCE], "--rtol": [_ANY_DIFFERENCE]}
+        elif "onnxrt" not in self._runners:
             self._notes += ["Only the build is tried. Add --run to run the engine too."] * bool(self._runners)
             return
         yield "--accuracy"

@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from onnx import NodeProto
 
 from trtbisect.builders.base import Toolchain
+from trtbisect.failure.familiar import GROWING_STATE
 from trtbisect.graph.index import Graph
-from trtbisect.graph.protos import is_op
+from trtbisect.graph.precision import SUFFIXES
+from trtbisect.graph.protos import bodies, is_op
 
 _RELEASES = "`trtbisect versions` shows whether another release takes it."
 
 
 def upstream_advice(graph: Graph, nodes: Sequence[NodeProto], toolchain: Toolchain) -> str:
+    if advice := _change_to_the_export(graph, nodes):
+        return advice
     if any(node.domain.startswith("com.microsoft") for node in nodes):
-        return "onnxruntime's optimizer or quantizer wrote this operator. Start from the file as it was before that."
+        return "This is an operator of onnxruntime. Export the model with ONNX's own operators in its place."
     if any(graph.schema(node) is None for node in nodes):
         return "This operator needs a plugin: load it with --staticPlugins, or export without the operator."
     if any(is_op(node, "NonZero", "NonMaxSuppression", "Unique", "Compress") for node in nodes):
@@ -23,7 +27,41 @@ def upstream_advice(graph: Graph, nodes: Sequence[NodeProto], toolchain: Toolcha
         advice = "The size of its result depends on the data. Keep sizes fixed in the source, with a mask or a top-k."
         return advice + " Classic TensorRT has this operator from 8.5 on." * classic
     if graph.model.producer_name == "pytorch":
-        is_dynamo = any(entry.key.startswith("pkg.torch") for node in graph.nodes for entry in node.metadata_props)
-        other = f"torch.onnx.export(..., dynamo={not is_dynamo})"
+        other = f"torch.onnx.export(..., dynamo={_is_traced(graph)})"
         return f"PyTorch's other exporter, {other}, may write this with other operators. {_RELEASES}"
     return f"Write this with other operators where the model is made, or give TensorRT a plugin for it. {_RELEASES}"
+
+
+def _change_to_the_export(graph: Graph, nodes: Sequence[NodeProto]) -> str | None:
+    if any(_has_a_growing_state(graph, node) for node in nodes):
+        return GROWING_STATE
+    behind = graph.ancestors(name for node in nodes for name in node.input if name in graph.shape_tensors)
+    sizes = [name for name in graph.inputs if name in behind and name in graph.shape_tensors]
+    if floats := [
+        name for name in sizes if graph.facts[name].elem_type in SUFFIXES and len(graph.facts[name].dims) <= 1
+    ]:
+        return (
+            f"The input `{floats[0]}` is a float, and it sets a size. TensorRT takes sizes only as integers. "
+            "Export it as int64, and give the range of its values with --minShapes, --optShapes and --maxShapes."
+        )
+    masks = [name for node in nodes if is_op(node, "NonZero") for name in node.input]
+    routing = {graph.nodes[graph.producer[name]].op_type for name in graph.ancestors(masks) if name in graph.producer}
+    if _is_traced(graph) and routing >= {"TopK", "OneHot"}:
+        return (
+            "This looks like a mixture of experts. A trace keeps only the experts that its example used, so other "
+            "inputs can give wrong results. Export it with torch.onnx.export(..., dynamo=True)."
+        )
+    return None
+
+
+def _has_a_growing_state(graph: Graph, loop: NodeProto) -> bool:
+    if not is_op(loop, "Loop"):
+        return False
+    (body,) = bodies(loop)
+    states = zip(body.input[2:], body.output[1:], strict=False)
+    return any(graph.facts[before.name].sizes != graph.facts[after.name].sizes for before, after in states)
+
+
+def _is_traced(graph: Graph) -> bool:
+    is_dynamo = any(entry.key.startswith("pkg.torch") for node in graph.nodes for entry in node.metadata_props)
+    return graph.model.producer_name == "pytorch" and not is_dynamo

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from trtbisect.failure.familiar import REMOVED_API, UNKNOWN_OPTION, Familiar, recognize
 from trtbisect.failure.kinds import UNREACHABLE
 from trtbisect.failure.model import Failure, Kind
@@ -54,6 +56,22 @@ _LOAD_THE_PLUGIN = (
     "The engine uses a plugin that this program has not registered. Before it loads the engine, call "
     "initLibNvInferPlugins (trt.init_libnvinfer_plugins), and load any plugin library that the build had."
 )
+_FALLS_BACK = (
+    "TensorRT lacks this operator, so onnxruntime runs its node with another provider. That alone is no failure, "
+    "but it can be slow."
+)
+_FIXED_SHAPES = (
+    "Shapes in the model do not agree. The parser finds that before it reads any shape flag, so no flag helps. Check "
+    "that the model runs in onnxruntime. `trtbisect fix MODEL.onnx` tells whether the model or TensorRT is at fault."
+)
+_DEPENDS_ON_THE_RANGE = re.compile(r"profile|kmin|kopt|kmax")
+_MISSING_MODULE = re.compile(r"No module named '(\w+)")
+_PACKAGES = {
+    "cuda": "cuda-python",
+    "tensorrt_bindings": "tensorrt",
+    "tensorrt_libs": "tensorrt",
+    "cv2": "opencv-python",
+}
 _OF_A_LAYER = ("compiler", "no-kernel", "assertion", "unsupported", "limit", "shape")
 _ENVIRONMENT = (
     (UNREACHABLE, "The command cannot reach the machine that builds. Once it can, the same command resumes."),
@@ -97,11 +115,17 @@ def next_step(failure: Failure) -> str:
     if failure.kind == "workspace":
         return _more_workspace(failure.requested_bytes)
     cause = failure.cause.lower()
+    if missing := _MISSING_MODULE.search(failure.cause):
+        return _install(missing[1], failure.on_windows)
+    if failure.kind == "shape" and failure.stage == "parse" and not _DEPENDS_ON_THE_RANGE.search(cause):
+        return _FIXED_SHAPES
     if failure.kind == "environment":
         return f"{machine_fix(failure)} `trtbisect doctor` shows the driver and the libraries that are really loaded."
     if failure.kind == "unsupported" and "plugin" in cause and ("not found" in cause or "not find" in cause):
         if failure.stage == "load":
             return _LOAD_THE_PLUGIN
+        if failure.program == "onnxruntime":
+            return _FALLS_BACK
         return (
             f"TensorRT has neither an importer nor a plugin for {failure.operator or 'this operator'}. Load the "
             "library that implements it with --plugins, replace the operator, or try a newer release."
@@ -119,6 +143,12 @@ def machine_fix(failure: Failure) -> str:
     fixes = (fix for phrases, fix in _ENVIRONMENT if any(phrase in failure.cause.lower() for phrase in phrases))
     path = "PATH (or the DLL beside the program)" if failure.on_windows else "LD_LIBRARY_PATH"
     return next(fixes, "The machine is at fault, not the model.").format(path=path)
+
+
+def _install(module: str, on_windows: bool) -> str:
+    package = _PACKAGES.get(module, module)
+    own = " A portable program on Windows has its own, such as python_embeded\\python.exe." if on_windows else ""
+    return f"Install the package into the Python that runs the program: python -m pip install {package}.{own}"
 
 
 def _more_workspace(requested_bytes: int | None) -> str:

@@ -69,6 +69,23 @@ _BEFORE_THE_BUILD = (
         reducible=False,
     ),
     Familiar(
+        ("smverhex2dig", "major >= 0 && major < 10", "unsupported sm: ", "unsupported sm version"),
+        "environment",
+        "machine",
+        "This TensorRT release does not support the GPU, so no model builds. Install a release that lists its compute "
+        "capability. This is no bug to reduce or report.",
+        reducible=False,
+    ),
+    Familiar(
+        ("unsupported model ir version", "is under development and support for this is limited"),
+        "environment",
+        "machine",
+        "onnxruntime is older than the onnx that wrote the model. Upgrade onnxruntime, or save the model with a lower "
+        "ir_version and opset.",
+        stage="setup",
+        reducible=False,
+    ),
+    Familiar(
         ("createcaskkernellibrary", "validatecaskklibsize"),
         "environment",
         "machine",
@@ -141,8 +158,8 @@ _BEFORE_THE_BUILD = (
         ("could not open file", "failed to open file", "input file cannot be found", "error opening engine file"),
         "unknown",
         "unknown",
-        "A file could not be read. Check its path from where the program runs, and that a model's external weights "
-        "lie beside it.",
+        "A file could not be read. Check its path from where the program runs. A model's external weights must lie "
+        "beside it, and the parser must know the folder: use parse_from_file, or give parse() the path.",
         reducible=False,
     ),
     Familiar(
@@ -156,7 +173,48 @@ _BEFORE_THE_BUILD = (
     ),
 )
 
+GROWING_STATE = (
+    "The state of a Loop changes its shape, which TensorRT does not allow. No shape flag cures it. Export the model "
+    "with a buffer of the largest length, and write each step into that."
+)
 _IN_THE_MODEL = (
+    Familiar(
+        ("recurrencelayer", "[recurrence]"),
+        "unsupported",
+        "unsupported",
+        GROWING_STATE,
+        beside=(
+            "different dimensions",
+            "dimensions differ",
+            "same dimensions",
+            "same shape",
+            "mismatched dim",
+            "must be equal",
+        ),
+        rewrite="unroll_loops",
+    ),
+    Familiar(
+        ("max_kernel_dims_product",),
+        "limit",
+        "unsupported",
+        "The window of a pool is over a fixed limit. Use ReduceMean or ReduceMax, or two smaller pools.",
+        rewrite="reduce_instead_of_pooling",
+    ),
+    Familiar(
+        ("dimensions are required for", "dimensions required for"),
+        "shape",
+        "unknown",
+        "The node's input has the wrong rank, which no shape flag changes. Check that the model runs in onnxruntime, "
+        "and correct the export.",
+    ),
+    Familiar(
+        ("attribute not found: ",),
+        "crash",
+        "unsupported",
+        "This parser is older than the model's opset, in which that attribute became an input. Export at an older "
+        "opset (12 or lower, for `axes` and `split`), or upgrade TensorRT.",
+        stage="parse",
+    ),
     Familiar(
         ("conditionaloutputlayer",),
         "shape",
@@ -266,6 +324,14 @@ _IN_THE_MODEL = (
 )
 
 _AFTER_THE_BUILD = (
+    Familiar(
+        ("nan detected", "inf detected"),
+        "mismatch",
+        "unknown",
+        "The engine gives NaN or Inf, mostly from an overflow in fp16. Run `trtbisect fix MODEL.onnx --fp16 "
+        "--load-inputs FILE`, which keeps the nodes that overflow in fp32.",
+        stage="accuracy",
+    ),
     Familiar(
         ("setinputshape", "setbindingdimensions", "validateinputbindings"),
         "shape",

@@ -274,6 +274,8 @@ _STAGES: tuple[tuple[Stage, tuple[str, ...]], ...] = (
         (
             "modelimporter.cpp",
             "in function import",
+            "onnx2trt_utils.cpp",
+            "weightscontext.cpp",
             "): unsupported_",
             "): invalid_",
             "itensor::getdimensions",

@@ -143,7 +143,7 @@ def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Sta
         return "build"
     if run.stage in get_args(Stage):
         return cast(Stage, run.stage)
-    if node:
+    if node or (own == "parse" and root and not _is_from_builder(root) and run.reached in (None, "parse")):
         return "parse"
     proved = (follow_on_stage(message.lines[0]) for message in _follow_ons(run))
     followed = next((stage for stage in proved if stage != "unknown"), None)
@@ -154,6 +154,8 @@ def _stage(run: Transcript, chain: Chain, node: layers.ParsedNode | None) -> Sta
     if run.reached == "build" and own == "run" and not followed:
         # Kernels also run while they are timed.
         return "build"
+    if root and run.origin.program == "onnxruntime" and layers.missing_plugin(root.text) and not (followed or own):
+        return "parse"  # It asks the parser which nodes TensorRT can take.
     timing = any(message.is_skip for message in run.messages)
     never_started = root is not None and root.kind == "environment"
     return followed or own or run.reached or ("build" if timing else "setup" if never_started else "unknown")

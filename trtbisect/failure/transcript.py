@@ -22,7 +22,12 @@ _STARTS_MESSAGE = re.compile(
     r"|SSA validation FAIL|While parsing node|In node -?\d|Invalid Node - |In function \w|terminate called|what\(\): "
     r"|Internal Error: |kernel available"
 )
-_PYTHON_ERROR = re.compile(r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): |EP Error |TensorRT: export failure")
+_PYTHON_ERROR = re.compile(
+    r"[\w.]{0,120}(?:Error|Exception|\.Fail|\.EPFail): |EP Error |TensorRT: export failure|\[ONNXRuntimeError\] : "
+)
+_FP16_WARNING = re.compile(
+    r"layernorm (?:nodes|after self-attention) in FP16|Detected .{0,60}FP16 (?:values|inf)|would overflow in FP16"
+)
 _TACTIC = re.compile(r"Skipping tactic ?(\w{1,20})")
 _PLUGIN_SOUGHT = re.compile(r"(?:No importer registered for op|No checker registered for op|pluginName): (\w{1,200})")
 _TIMED = re.compile(r"(?:Timing Runner: |Computing costs for )(.+)")
@@ -127,6 +132,8 @@ class Transcript:
     regions: dict[str, str] = field(default_factory=dict)
     """The metadata of the latest ForeignNodes."""
     mismatches: list[str] = field(default_factory=list)
+    warns_of_fp16: bool = False
+    """TensorRT has said that half precision may spoil the results."""
     origin: Origin = field(default_factory=Origin)
 
 
@@ -141,6 +148,7 @@ def transcribe(lines: Iterable[str]) -> Transcript:
             continue
         if severity != "info" or text.startswith("Input filename"):
             run.origin.note(line)
+        run.warns_of_fp16 |= severity != "info" and _FP16_WARNING.search(text, 0, 300) is not None
         if text.startswith("&&&& "):
             if text.startswith("&&&& RUNNING"):
                 if run.verdict != "PASSED" and run.command:

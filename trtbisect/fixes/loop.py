@@ -75,7 +75,7 @@ class Repair:
 
     def run(self, judge: Judge) -> bool:
         """Whether everything that is left to TensorRT builds."""
-        while self.split or len(self.staging.pieces(self.case)) <= _MOST_UNWANTED_STAGES:
+        while self._has_few_stages():
             # Before the parser's errors, since a node that is misread can make a later one fail.
             self.verdict, misread = None, first_misread(self.case, self.staging)
             if misread and self._cure_misread(misread := replace(misread, is_open=self._history.is_open)):
@@ -94,6 +94,12 @@ class Repair:
             if not goes_on:
                 return self.verdict is not None
         return False
+
+    def _has_few_stages(self) -> bool:
+        """Any number will do, if the user has asked for a split."""
+        staging = self.staging
+        staging.merges |= self.split or len(staging.pieces(self.case)) > _MOST_UNWANTED_STAGES
+        return self.split or len(staging.pieces(self.case)) <= _MOST_UNWANTED_STAGES
 
     def _first_unbuilt(self, judge: Judge) -> FailedBuild | None:
         """The precision is settled first, on the CPU, so that one build may be all that it takes."""

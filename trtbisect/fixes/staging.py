@@ -52,15 +52,17 @@ class Staging:
     """The keys of the nodes that TensorRT does not get."""
     unbounded: frozenset[str] = frozenset()
     """The tensors that were seen to outgrow the range which they had been given."""
+    merges: bool = False
+    """Small engines are left to onnxruntime. Until then they are built, which shows their faults."""
     chain: EngineChain | None = None
     """The runs of the engines that were built last."""
     _saved: dict[str, str] = field(default_factory=dict)
     _latest: dict[tuple[object, ...], list[Piece]] = field(default_factory=dict)
 
     def pieces(self, whole: Candidate) -> list[Piece]:
-        key = (whole, self.outside, self.unbounded)
+        key = (whole, self.outside, self.unbounded, self.merges)
         if key not in self._latest:
-            found = stages(whole.graph, self.outside, self.unbounded)
+            found = stages(whole.graph, self.outside, self.unbounded, self.merges)
             files = [f"stages/{number}.onnx" for number in range(1, len(found) + 1)] if self.outside else ["fixed.onnx"]
             pieces = [self._piece(whole, stage, file) for stage, file in zip(found, files, strict=True)]
             self._latest = dict([*self._latest.items(), (key, pieces)][-3:])

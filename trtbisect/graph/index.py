@@ -155,8 +155,11 @@ class Graph:
     @cached_property
     def shape_tensors(self) -> set[str]:
         """The tensors whose values flow into a shape."""
+        return self.flowing_into_shapes(self.nodes)
+
+    def flowing_into_shapes(self, nodes: Iterable[NodeProto]) -> set[str]:
         found: set[str] = set()
-        for node in reversed(list(all_nodes(self.nodes))):
+        for node in reversed(list(all_nodes(nodes))):
             operands = _SHAPE_OPERANDS.get(node.op_type, ()) if not node.domain else ()
             found.update(node.input[slot] for slot in operands if slot < len(node.input))
             small = all(len(self.facts[name].sizes) <= 2 for name in node.input if name in self.facts)

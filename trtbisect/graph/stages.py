@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from trtbisect.graph.bounds import with_bounds
 from trtbisect.graph.cut import describe
-from trtbisect.graph.facts import GUESSED_SIZES, MAX, MIN, OPT
+from trtbisect.graph.facts import GUESSED_SIZES, INTEGERS, MAX, MIN, OPT, Fact
 from trtbisect.graph.index import Graph
 from trtbisect.graph.inference import Inference, is_random
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.protos import all_nodes, called_functions, is_op, node_key
+from trtbisect.graph.work import is_product, operations
 from trtbisect.settings import ShapeRange
+
+_FEW_NODES = 8
+_LITTLE_WORK = 0.05
+"""Of the largest engine's. Copying tensors to the GPU and back would cost more."""
 
 
 @dataclass(frozen=True)
@@ -24,23 +30,47 @@ class Stage:
     in_tensorrt: bool
 
 
-def stages(graph: Graph, outside: Collection[str], unbounded: Collection[str] = ()) -> list[Stage]:
-    """The fewest stages that keep out the nodes with these keys. `unbounded` tensors enter no TensorRT stage."""
-    return _Partition(graph, outside, unbounded).stages() if outside else [Stage(graph, True)]
+def stages(
+    graph: Graph, outside: Collection[str], unbounded: Collection[str] = (), merges: bool = False
+) -> list[Stage]:
+    """The fewest stages that keep out the nodes with these keys. `unbounded` tensors enter no TensorRT stage.
+
+    With `merges`, an engine that would do little joins the stages around it.
+    """
+    return _Partition(graph, outside, unbounded).stages(merges) if outside else [Stage(graph, True)]
 
 
 class _Partition:
     def __init__(self, graph: Graph, outside: Collection[str], unbounded: Collection[str]) -> None:
         self._graph, self._unbounded = graph, unbounded
-        self._facts = Inference(graph.model, graph.shapes, {}, with_bounds).facts
+        self._facts = Inference(graph.model, graph.shapes, {}, self._refined).facts
         self._outside = {
             index
             for index, node in enumerate(graph.nodes)
             if any(node_key(inner) in outside for inner in all_nodes([node]))
         }
 
-    def stages(self) -> list[Stage]:
-        while more := self._stranded(levels := self._levels()):
+    def _refined(self, node: NodeProto, inputs: Sequence[Fact | None], outputs: list[Fact]) -> list[Fact]:
+        """What is declared for an operator that ONNX does not know is believed here. Running the stages checks it."""
+        graph = self._graph
+        if is_op(node, "ScatterElements", "ScatterND") and inputs[0]:  # However many updates there are.
+            return [inputs[0].without_value()]
+        if graph.schema(node) or any(fact.guessed for fact in inputs if fact):
+            return with_bounds(node, inputs, outputs)
+        symbols = {dim.dim_param for value in graph.inputs.values() for dim in value.type.tensor_type.shape.dim} - {""}
+
+        def is_stated(name: str) -> bool:
+            stated = graph.declared[name].type.tensor_type if name in graph.declared else None
+            return bool(
+                stated
+                and stated.HasField("shape")
+                and all(it.dim_value or it.dim_param in symbols for it in stated.shape.dim)
+            )
+
+        return [fact._replace(guessed=not is_stated(name)) for name, fact in zip(node.output, outputs, strict=False)]
+
+    def stages(self, merges: bool) -> list[Stage]:
+        while more := self._stranded(levels := self._levels()) or (merges and self._in_a_small_engine(levels)):
             self._outside |= more
         graph, used = self._graph, sorted(set(levels.values()))
         members = [self._with_support(index for index in levels if levels[index] == level) for level in used]
@@ -86,24 +116,56 @@ class _Partition:
     def _levels(self) -> dict[int, int]:
         """Each node as early as can be: in an even level for TensorRT, or in an odd one."""
         graph, levels = self._graph, dict[int, int]()
+        placed = [index for index in range(len(graph.nodes)) if index in self._outside or index not in self._support]
+        is_placed = set(placed).__contains__
         for index, names in enumerate(graph.reads):
             level = max((levels[graph.producer[name]] for name in names if name in graph.producer), default=0)
-            levels[index] = level + (level + (index in self._outside)) % 2
-        return {index: level for index, level in levels.items() if index in self._outside or index not in self._support}
+            levels[index] = level + (level + (index in self._outside)) % 2 if is_placed(index) else level
+        return {index: levels[index] for index in placed}
 
     def _stranded(self, levels: dict[int, int]) -> set[int]:
-        """The nodes that must also leave, since an engine can take no input of unknown size, and give no sequence."""
+        """The nodes that must also leave, since an engine takes no unknown size or shape, and gives no sequence."""
         graph, stranded = self._graph, set[int]()
         for level in set(levels.values()):
             members = set(self._with_support(index for index in levels if levels[index] == level))
+            sizes = graph.flowing_into_shapes(graph.nodes[index] for index in sorted(members))
             for index in members:
                 for name in graph.reads[index]:
                     if (source := graph.producer.get(name)) is not None and source not in members:
-                        if level % 2 == 0 and self._sizes(name) is None:
+                        if level % 2 == 0 and (self._sizes(name) is None or (name in sizes and not self._values(name))):
                             stranded.add(index)
                         if not self._facts[name].elem_type:
                             stranded.add(source)
         return stranded - self._outside
+
+    def _in_a_small_engine(self, levels: dict[int, int]) -> set[int]:
+        """The nodes of the one that does the least, if that is little. The largest stays, however small it is."""
+        graph, engines = self._graph, defaultdict[int, list[int]](list)
+        for index in (index for index, level in levels.items() if level % 2 == 0):
+            engines[levels[index]].append(index)
+        work = {
+            level: sum(operations(graph, node, OPT) for node in all_nodes(graph.nodes[index] for index in nodes))
+            for level, nodes in engines.items()
+        }
+        for level in sorted(work, key=work.__getitem__)[:-1]:
+            nodes = list(all_nodes(graph.nodes[index] for index in engines[level]))
+            is_few = len(nodes) < _FEW_NODES and not any(map(is_product, nodes))
+            if is_few or work[level] < _LITTLE_WORK * max(work.values()):
+                return set(engines[level])
+        return set()
+
+    def _values(self, name: str) -> list[tuple[int, ...]] | None:
+        """Of a tensor that holds sizes: for each element, its value at each point."""
+        fact = self._facts[name]
+        if (
+            fact.guessed
+            or not fact.has_value
+            or fact.elem_type not in INTEGERS
+            or len(fact.dims) > 1
+            or None in fact.dims
+        ):
+            return None
+        return list(zip(*(fact.array(at).reshape(-1).tolist() for at in range(len(fact.points))), strict=True))
 
     def _sizes(self, name: str) -> list[tuple[int, ...]] | None:
         """For each axis, its size at each point."""
@@ -164,9 +226,11 @@ class _Partition:
         target.input.extend(value for name, value in graph.inputs.items() if name in read)
         target.initializer.extend(tensor for name, tensor in graph.initializers.items() if name in read)
         target.sparse_initializer.extend(s for s in source.graph.sparse_initializer if s.values.name in read)
+        holding_sizes = graph.flowing_into_shapes(target.node) if in_tensorrt else set()
         for name in (name for name in read if name in graph.producer):
             target.input.append(self._declared(name, in_tensorrt))
-            if (sizes := self._sizes(name)) and any(len(set(axis)) > 1 for axis in sizes):
+            values = self._values(name) if name in holding_sizes else None
+            if (sizes := values or self._sizes(name)) and (values or any(len(set(axis)) > 1 for axis in sizes)):
                 at = [[axis[point] for point in (MIN, OPT, MAX)] for axis in sizes]
                 ranges.append(ShapeRange(name, tuple(map(min, at)), tuple(s[OPT] for s in at), tuple(map(max, at))))
         target.output.extend(map(self._declared, outputs))

@@ -83,6 +83,7 @@ def _document(result: Repaired, version: str | None) -> Json:
         },
         "fp32_nodes": [{"name": name, "reason": reason} for name, reason in result.fp32_nodes],
         "milliseconds": result.milliseconds,
+        "share_in_tensorrt": result.share_in_tensorrt,
         "stages": [
             {
                 "model": stage.file,
@@ -90,6 +91,7 @@ def _document(result: Repaired, version: str | None) -> Json:
                 **spelled_flags(stage.settings or Settings(), version),
                 "nodes": stage.nodes,
                 "engine": stage.engine,
+                "needs": stage.needs,
             }
             for stage in result.stages
         ],
@@ -111,13 +113,18 @@ def _document(result: Repaired, version: str | None) -> Json:
                 **_nodes(obstacle.nodes),
                 "at_fault": obstacle.at_fault,
                 "next_step": "\n".join(filter(None, [result.split_offer, obstacle.next_step])),
-                "options": ["--split"] * bool(result.split_offer) + obstacle.options,
+                "options": ["--split", *obstacle.options] if result.advises_split else obstacle.options,
             }
             for obstacle in result.remaining
             if result.status != "split"
         ],
         "left_to_onnxruntime": [
-            {"inventory": obstacle.inventory, "cause": obstacle.cause, **_nodes(obstacle.nodes)}
+            {
+                "inventory": obstacle.inventory,
+                "cause": obstacle.cause,
+                **_nodes(obstacle.nodes),
+                "next_step": obstacle.next_step,
+            }
             for obstacle in result.remaining
             if result.status == "split"
         ],

@@ -15,7 +15,7 @@ from trtbisect.errors import InputError
 DATA_FILES = ("inputs.npz", "expected.npz")
 _REPRO_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", *DATA_FILES)
 _BUNDLE_FILES = ("issue.md", "report.html", "bundle.zip")
-_FIXED_FILES = ("fixed.onnx", "fixed.onnx.data", "partial.onnx", "partial.onnx.data")
+_FIXED_FILES = ("fixed.onnx", "fixed.onnx.data", "partial.onnx", "partial.onnx.data", "run.py")
 _RESULT_FOLDERS = ("stages", "bugs", "faults", "nearest", "private/workarounds", "private/real")
 
 

@@ -83,6 +83,8 @@ class Judge:
             if not is_narrow:
                 varied = itertools.islice(self._inputs.varied(largest), _VARIED_SETS)
                 self._seeded[False] = [Sample(sample_inputs(self.original.graph)), *map(Sample, varied)]
+                if not self.own and all(self.expected(sample).error for sample in self._seeded[False]):
+                    self._seeded[False] = self.ordinary(largest)
             elif self.own:
                 self._seeded[True] = self._usable(self._resized(largest, MAX), 1)
             else:

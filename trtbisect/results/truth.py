@@ -23,6 +23,7 @@ _NOISE_MARGIN = 8
 _SECONDS = 900
 _BETWEEN_RUNTIMES = 1e-3
 """onnxruntime approximates functions such as tanh, and the reference evaluator does not."""
+_COMPARE_YOURSELF = "Compare the engine with your source model."
 _GIVE_INPUTS = "Give real ones with --load-inputs."
 
 
@@ -104,9 +105,11 @@ def run_on(runtime: Runtime, graph: Graph, values: Mapping[str, Array], anyhow: 
 def why_unusable(expected: Run, names: Iterable[str]) -> str:
     """Empty if there is something to compare with."""
     if not expected.loaded:
-        return f"onnxruntime cannot load your model ({expected.reason}). Compare the engine with your source model."
+        return f"onnxruntime cannot load your model ({expected.reason}). {_COMPARE_YOURSELF}"
     if not expected.finished:
         return f"{expected.reason}. Give smaller inputs with --load-inputs."
+    if expected.error and "not implemented" in expected.error.lower():
+        return f"onnxruntime cannot run your model on the CPU ({expected.reason}). {_COMPARE_YOURSELF}"
     if expected.error:
         return f"onnxruntime rejects our random inputs ({expected.reason}). {_GIVE_INPUTS}"
     results = {name: expected.outputs[name] for name in names}

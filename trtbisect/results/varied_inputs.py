@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from trtbisect.graph.facts import MAX, MIN, OPT
 from trtbisect.graph.index import Graph
-from trtbisect.graph.protos import all_nodes, is_op, names_read
+from trtbisect.graph.protos import all_nodes, attributes, is_op, names_read
 from trtbisect.graph.resize import dynamic_axes
 from trtbisect.graph.samples import LARGEST_COUNT, moderated, sample_inputs
 from trtbisect.graph.weights import Array
@@ -92,10 +92,12 @@ class VariedInputs:
 
     def _ordinary_values(self, random: np.random.Generator, name: str, dims: tuple[int, ...], number: int) -> Array:
         if name not in self._ranges:
-            return self._draw_values(random, name, dims, STYLES[number % 2], 0)
-        high = self._ranges[name][1]
+            drawn = self._draw_values(random, name, dims, STYLES[number % 2], 0)
+            is_a_size = drawn.dtype.kind == "f" and drawn.size <= _FEW_VALUES and name in self._graph.shape_tensors
+            return np.ceil(drawn * LARGEST_COUNT / 2) if is_a_size and number % 2 else drawn
+        low, high = self._ranges[name]
         # An integer that the model does not bound is mostly a mask.
-        drawn = np.ones(dims) if high == _LARGEST_INTEGER else random.integers(0, high, dims, endpoint=True)
+        drawn = np.ones(dims) if high == _LARGEST_INTEGER else random.integers(max(low, 0), high, dims, endpoint=True)
         return np.asarray(drawn).astype(self._plain[name].dtype)
 
     def _draw_values(
@@ -111,7 +113,7 @@ class VariedInputs:
             return moderated(self._graph, name, drawn)
         low, high = self._ranges[name]
         reach = (high, 8, 1, high, 64, 2, 1000)[number % 7]
-        lowest = max(low, -reach - 1) if number % 3 == 1 else 0
+        lowest = max(low, -reach - 1) if number % 3 == 1 else max(low, 0)
         return np.asarray(random.integers(lowest, min(high, reach), dims, endpoint=True)).astype(dtype)
 
     @cached_property
@@ -126,10 +128,18 @@ class VariedInputs:
         behind_loops = graph.ancestors(read for loop in loops for read in names_read(loop))
         return name in graph.shape_tensors or (name in behind_loops and elements(graph, name) <= _FEW_VALUES)
 
+    def _likely_range(self, name: str) -> tuple[int, int]:
+        """For a model that does not run on zeros. An index into a table has its size, and a mask is all ones."""
+        graph = self._graph
+        lookups = [node for node in graph.nodes if is_op(node, "Gather") and node.input[1] == name]
+        rows = [graph.facts[node.input[0]].points[MIN].dims[attributes(node).get("axis", 0)] for node in lookups]
+        return (0, max(min(rows) - 1, 0)) if rows else (1, 1)
+
     def _valid_range(self, name: str) -> tuple[int, int]:
         """Found by running the model, since an integer may be an index, a count or a plain number."""
         graph, plain = self._graph, sample_inputs(self._graph, at=MIN)
-        before = self._runtime.run(graph, plain, anyhow=True)
+        if (before := self._runtime.run(graph, plain, anyhow=True)).error:
+            return self._likely_range(name)
         is_count = self._is_count(name)
         limits = np.iinfo(plain[name].dtype)
         most = min(LARGEST_COUNT if is_count else _LARGEST_INTEGER, int(limits.max))
@@ -140,11 +150,11 @@ class VariedInputs:
             return not (run.error or (grows and number > LARGEST_COUNT))
 
         valid, invalid = 0, 1
-        while not before.error and valid < most and is_valid(invalid := min(16 * valid + 1, most)):
+        while valid < most and is_valid(invalid := min(16 * valid + 1, most)):
             valid = invalid
         # The last valid index matters, but in a large table not at the price of a run for each bit.
         while invalid - valid > max(1, valid >> 7):
             middle = (valid + invalid) // 2
             valid, invalid = (middle, invalid) if is_valid(middle) else (valid, middle)
-        is_signed = limits.min < 0 and not is_count and not before.error and is_valid(-valid - 1)
+        is_signed = limits.min < 0 and not is_count and is_valid(-valid - 1)
         return -valid - 1 if is_signed else 0, valid

@@ -1,4 +1,4 @@
-"""onnxruntime's Attention and MultiHeadAttention, without a cache or rotary embeddings."""
+"""onnxruntime's Attention and MultiHeadAttention."""
 
 from itertools import accumulate, pairwise
 
@@ -15,30 +15,35 @@ from trtbisect.rewrites.tools.tensor_types import MICROSOFT, inputs_of, rank_of,
 def spell_out_attention(splice: Splice, node: NodeProto) -> None:
     names = inputs_of(node, 6)
     if node.op_type == "Attention":
-        attend(splice, node, _projected(splice, node), names[3], names[5], cache=names[4])
+        heads, mask = _projected(splice, node), names[3]
+        past = [splice.op("Gather", names[4], np.array(part)) for part in (0, 1)] if names[4] else []
     else:
-        attend(splice, node, _given(splice, node), names[4], names[5], cache="".join(node.input[6:]))
+        heads, mask, past = _given(splice, node), names[4], list(filter(None, node.input[6:8]))
+    if any(node.input[6 if node.op_type == "Attention" else 8 :]) or any(node.output[3:]):
+        raise Declined("its cache is a buffer of fixed length; export it without past_present_share_buffer.")
+    if heads and past:
+        heads[1:] = [splice.op("Concat", old, new, axis=2) for old, new in zip(past, heads[1:], strict=True)]
+    attend(splice, node, heads, mask, names[5], past[0] if past else "")
+    assert heads
+    present = heads[1:]
+    if node.op_type == "Attention" and any(node.output[1:]):
+        present = [splice.op("Concat", *(splice.op("Unsqueeze", part, axes=[0]) for part in present), axis=0)]
+    for name, cache in zip(node.output[1:], present, strict=False):
+        if name:
+            splice.op("Identity", cache, into=name)
 
 
-def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, bias: str, cache: str) -> None:
-    """Writes the node's output from the heads of its query, key and value."""
+def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, bias: str, past: str = "") -> None:
+    """Writes the node's output from the heads of its query, key and value. `past` has the keys that were cached."""
     settings = attributes(node)
-    returns_cache = any(name and (splice.readers(name) or splice.is_result(name)) for name in node.output[1:])
-    if cache or returns_cache or settings.get("do_rotary"):
-        raise Declined("the attention has a cache or rotary embeddings; export it without onnxruntime's fusions.")
+    if settings.get("do_rotary"):
+        raise Declined("the attention has rotary embeddings of its own; export it without onnxruntime's fusions.")
     if not heads:
-        raise Declined("its query, key and value are packed, or their shapes are not known.")
+        raise Declined("the shapes of its query, key and value are not known.")
     op, (query, key, value) = splice.op, heads
     elem_type = type_of(splice, node.output[0])
     dtype = helper.tensor_dtype_to_np_dtype(elem_type)
-    if settings.get("scale"):
-        query = op("Mul", query, np.array(settings["scale"], dtype))
-    else:
-        query = op(
-            "Div",
-            query,
-            op("Cast", op("Sqrt", op("Cast", _size(splice, query, 3), to=TensorProto.FLOAT)), to=elem_type),
-        )
+    query = scaled(splice, query, settings.get("scale"), elem_type)
     scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
     lowest = np.nextafter(np.array(-np.inf, dtype), np.array(0, dtype))
     if mask:
@@ -49,9 +54,19 @@ def attend(splice: Splice, node: NodeProto, heads: list[str] | None, mask: str, 
     scores = op("Add", scores, bias) if bias else scores
     if settings.get("unidirectional"):
         rows = op("Reshape", _positions(splice, scores, 2), np.array([-1, 1]))
+        rows = op("Add", rows, op("Cast", _size(splice, past, 2), to=TensorProto.INT32)) if past else rows
         scores = op("Where", op("Greater", _positions(splice, scores, 3), rows), lowest, scores)
     mixed = op("Transpose", op("MatMul", op("Softmax", scores, axis=3), value), perm=[0, 2, 1, 3])
     op("Reshape", mixed, np.array([0, 0, -1]), into=node.output[0])
+
+
+def scaled(splice: Splice, query: str, scale: float | None, elem_type: int) -> str:
+    op = splice.op
+    if scale:
+        return op("Mul", query, np.array(scale, helper.tensor_dtype_to_np_dtype(elem_type)))
+    return op(
+        "Div", query, op("Cast", op("Sqrt", op("Cast", _size(splice, query, 3), to=TensorProto.FLOAT)), to=elem_type)
+    )
 
 
 def _projected(splice: Splice, node: NodeProto) -> list[str] | None:
@@ -68,8 +83,14 @@ def _projected(splice: Splice, node: NodeProto) -> list[str] | None:
 
 def _given(splice: Splice, node: NodeProto) -> list[str] | None:
     op, (*sources, bias), count = splice.op, inputs_of(node, 4), attributes(node)["num_heads"]
-    if not all(sources):
-        return None
+    if not all(sources):  # Packed as (batch, length, heads, 2 or 3, width).
+        packed, kept = (sources[1], [split_heads(splice, sources[0], "", count)]) if sources[1] else (sources[0], [])
+        if bias:
+            if kept:
+                return None
+            packed = op("Add", packed, op("Transpose", op("Reshape", bias, np.array([3, count, -1])), perm=[1, 0, 2]))
+        parts = (op("Gather", packed, np.array(part), axis=3) for part in range(3 - len(kept)))
+        return [*kept, *(op("Transpose", part, perm=[0, 2, 1, 3]) for part in parts)]
     # With three inputs, the query has three axes, and the key has as many as the value.
     rank = rank_of(splice, sources[1]) or rank_of(splice, sources[2])
     if rank == 4 and not bias:

@@ -24,13 +24,15 @@ class _Normalized(NamedTuple):
 @rewrite(
     "Replaced {nodes} with ReduceMean and arithmetic. The mean and variance stay in fp32.",
     *(*_LAYERS, "GroupNormalization", "InstanceNormalization"),
-    *(f"{MICROSOFT}.{operator}" for operator in (*_WITH_SKIP, "EmbedLayerNormalization")),
+    *(f"{MICROSOFT}.{operator}" for operator in (*_WITH_SKIP, "EmbedLayerNormalization", "GroupNorm")),
 )
 def spell_out_normalizations(splice: Splice, node: NodeProto) -> None:
     if node.op_type in _LAYERS:
         _layer(splice, node)
     elif node.op_type in _WITH_SKIP:
         _with_skip(splice, node)
+    elif node.op_type == "GroupNorm":
+        _groups_then_activation(splice, node)
     elif node.domain == MICROSOFT:
         embed(splice, node, inputs_of(node, 9))
     else:
@@ -123,3 +125,17 @@ def _channels(splice: Splice, node: NodeProto) -> None:
         values = op("Reshape", op("Reshape", values, shape), by_channel)
     scale, shift = (op("Reshape", name, np.array([-1, 1])) for name in parameters)
     op("Reshape", op("Add", op("Mul", values, scale), shift), shape, into=node.output[0])
+
+
+def _groups_then_activation(splice: Splice, node: NodeProto) -> None:
+    """Its scale and shift may be in fp32 while its input is in fp16."""
+    op, settings, (source, *parameters) = splice.op, attributes(node), node.input
+    elem_type, is_last = type_of(splice, source), settings.get("channels_last", 1)
+    image = op("Transpose", source, perm=[0, 3, 1, 2]) if is_last else source
+    grouped = op("Reshape", image, np.array([0, settings["groups"], -1]))
+    values = _normalize(splice, grouped, (elem_type, elem_type), [-1], settings.get("epsilon", 1e-5), True).values
+    scale, shift = (op("Reshape", op("Cast", name, to=elem_type), np.array([-1, 1, 1])) for name in parameters)
+    result = op("Add", op("Mul", op("Reshape", values, op("Shape", image)), scale), shift)
+    if settings.get("activation"):
+        result = op("Mul", result, op("Sigmoid", result))
+    op("Transpose", result, perm=[0, 2, 3, 1] if is_last else [0, 1, 2, 3], into=node.output[0])

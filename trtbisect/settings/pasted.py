@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import pairwise
 
 from trtbisect.errors import InputError
 
@@ -35,8 +36,8 @@ def as_typed(text: str) -> str:
 
 def words_in(argument: str) -> list[str]:
     """One argument of ours may be a flag, a path or a whole command. A file's name is never changed."""
-    if os.path.lexists(argument) or os.path.lexists(argument.partition("=")[2]):
-        name, equals, path = argument.partition("=")
+    name, equals, path = argument.partition("=")
+    if os.path.lexists(argument) or (os.path.lexists(path) and len(name.split()) == 1):
         return [argument if os.path.lexists(argument) else as_typed(name) + equals + path]
     text = as_typed(argument)
     if "&&&& " in text and " # " in text:
@@ -62,6 +63,7 @@ def echoed_arguments(command: str) -> list[str]:
 def without_program(words: Sequence[str]) -> tuple[str | None, list[str], list[str]]:
     """The program that a command starts, its arguments, and a note on what stood before it."""
     first_flag = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
+    _refuse_other_programs(words, first_flag)
     places = [at for at in range(first_flag) if program_in(words[at])]
     if not places:
         return None, list(words), []
@@ -70,6 +72,25 @@ def without_program(words: Sequence[str]) -> tuple[str | None, list[str], list[s
     unused = " ".join(word for word in before if word not in models)
     notes = [f"{unused!r} stands before the program, and is not run."] * bool(unused)
     return program_in(words[places[-1]]), [*models, *words[places[-1] + 1 :]], notes
+
+
+def _refuse_other_programs(words: Sequence[str], first_flag: int) -> None:
+    """With the command that does the same here."""
+    programs = {os.path.basename(word) for word in words[:first_flag] if not os.path.isfile(word) or "onnx2trt" in word}
+    model = next((word.removeprefix("--onnx=") for word in words if word.endswith(".onnx")), "MODEL.onnx")
+    if "onnx2trt" in programs and words[0] != model:
+        options = dict(pairwise(words))
+        flags = ["--fp16"] if options.get("-d") == "16" else []
+        flags += [f"--workspace={int(options['-w']) >> 20}"] if options.get("-w", "").isdigit() else []
+        raise InputError(
+            f"onnx2trt's commands are not read. For this one, run: {shlex.join(['trtbisect', model, *flags])}"
+        )
+    inner = next((at for at, word in enumerate(words) if program_in(word)), 0)
+    if programs & {"docker", "podman", "nvidia-docker"} and inner > first_flag:
+        raise InputError(
+            "this command builds in a container. Give it to --check, with {model} for the model and its folder mounted "
+            f"at the same path. Or install trtbisect there, and run: trtbisect {shlex.join(words[inner:])}"
+        )
 
 
 def _split(command: str) -> list[str]:

@@ -233,7 +233,9 @@ def _attention(carriers: Carriers, node: NodeProto) -> None:
     thirds = splice.op("Reshape", values, np.array([0, 0, 3, -1]))
     parts = (splice.op("Gather", thirds, np.array(index), axis=2) for index in range(3))
     heads = [split_heads(splice, part, "", attributes(node)["num_heads"]) for part in parts]
-    attend(splice, node, heads, mask, "", cache)
+    if cache or any(name and (splice.readers(name) or splice.is_result(name)) for name in node.output[1:]):
+        raise Declined("the quantized attention has a cache; export it without onnxruntime's fusions.")
+    attend(splice, node, heads, mask, "")
 
 
 def _embedding(carriers: Carriers, node: NodeProto) -> None:

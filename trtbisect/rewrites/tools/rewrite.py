@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, version_converter
 
 from trtbisect.graph.declarations import without_stale_shapes
 from trtbisect.graph.index import Graph
@@ -60,6 +60,8 @@ class Rewrite:
     """False if the results differ by more than rounding, which needs --approximate."""
     fp32: bool = False
     """Its nodes stay in fp32, except where the edit says otherwise."""
+    least_opset: int = 0
+    """An older model is first converted to it."""
 
     @property
     def id(self) -> str:
@@ -77,6 +79,8 @@ class Rewrite:
         old = {node_key(node): node for node in all_nodes(graph.nodes)}
         if not any(key in old and self.applies_to(old[key]) for key in keys):
             return Rewritten(None)
+        if graph.opset < self.least_opset:
+            return self._at_a_newer_opset(graph, keys, runtime)
         result = self._spliced(graph, keys, runtime)
         if result.graph is None:
             return result
@@ -90,6 +94,15 @@ class Rewrite:
             return replace(rest, declined={**rest.declined, **too_costly})
         after = NodeCost.of(result.graph, [node for nodes in by_place.values() for node in nodes])
         return replace(result, remarks=(*result.remarks, after.sentence(before)))
+
+    def _at_a_newer_opset(self, graph: Graph, keys: Collection[str], runtime: Runtime) -> Rewritten:
+        try:
+            newer = graph.derive(version_converter.convert_version(graph.model, self.least_opset))
+        except (RuntimeError, version_converter.ConvertError) as error:
+            why = Declined(f"it needs opset {self.least_opset}, and ONNX cannot convert the model ({error}).")
+            return Rewritten(None, declined=dict.fromkeys(keys, why))
+        result = self.at(newer, keys, runtime)
+        return replace(result, remarks=(f"Changed the opset from {graph.opset} to {newer.opset}.", *result.remarks))
 
     def _spliced(self, graph: Graph, keys: Collection[str], runtime: Runtime) -> Rewritten:
         model, splice = copied(graph.model), Splice(graph, runtime)
@@ -136,8 +149,10 @@ class Rewrite:
         return Rewritten(rewritten, frozenset(done), made, frozenset(wide), tuple(dict.fromkeys(remarks)), declined)
 
 
-def rewrite(sentence: str, *operators: str, exact: bool = True, fp32: bool = False) -> Callable[[Edit], Rewrite]:
-    return lambda edit: Rewrite(sentence, operators, edit, exact, fp32)
+def rewrite(
+    sentence: str, *operators: str, exact: bool = True, fp32: bool = False, least_opset: int = 0
+) -> Callable[[Edit], Rewrite]:
+    return lambda edit: Rewrite(sentence, operators, edit, exact, fp32, least_opset)
 
 
 def _settle(scope: GraphProto, aliases: dict[str, str]) -> None:

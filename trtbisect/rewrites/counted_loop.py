@@ -1,0 +1,99 @@
+"""A Loop that ends when a counter reaches a bound has a number of turns that is known before it starts."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import GraphProto, NodeProto, helper
+
+from trtbisect.graph.protos import bodies, copied, defined_names, is_op
+from trtbisect.rewrites.tools.formula import Formula
+from trtbisect.rewrites.tools.rewrite import rewrite
+from trtbisect.rewrites.tools.shaping import ints
+from trtbisect.rewrites.tools.splice import Declined, Operand, Splice, Unneeded
+
+_NO_COUNTER = "the end of the Loop does not follow from a counter."
+_ENDLESS = 2**31 - 1
+
+
+@rewrite("Gave {nodes} a number of turns, in the place of its condition.", "Loop")
+def count_the_turns(splice: Splice, node: NodeProto) -> None:
+    (body,) = bodies(node)
+    if not node.input[1] or _source(splice, body.output[0].name) == body.input[1].name:
+        raise Unneeded("its condition never changes.")
+    turns = _turns_while(splice, node, body, body.output[0].name).apply("Max", 1)
+    turns = turns.apply("Min", _scalar(splice, node.input[0])) if node.input[0] else turns
+    starts = Formula.of(splice, node.input[1]).to(np.int64)
+    turns = turns * starts.holding(_reshaped(splice, starts.operand))
+    twin, always = copied(node), splice.constant(np.array(True))
+    twin.input[:2] = [turns.operand if isinstance(turns.operand, str) else splice.constant(turns.operand), always]
+    (new_body,) = bodies(twin)
+    new_body.output[0].name = splice.name(f"{body.input[1].name}_again")
+    new_body.node.append(helper.make_node("Identity", [body.input[1].name], [new_body.output[0].name]))
+    splice.nodes.append(twin)
+
+
+def _turns_while(splice: Splice, loop: NodeProto, body: GraphProto, condition: str) -> Formula:
+    """The number of the first turn after which the condition is false, counted from 1."""
+    test = splice.producer(condition := _source(splice, condition))
+    if condition == body.input[1].name:
+        return Formula.of(splice, np.array(_ENDLESS))
+    if test and is_op(test, "And"):
+        first, second = (_turns_while(splice, loop, body, name) for name in test.input)
+        return first.apply("Min", second)
+    if not (test and is_op(test, "Less", "LessOrEqual", "Greater", "GreaterOrEqual")):
+        raise Declined(_NO_COUNTER)
+    low, high = test.input if test.op_type.startswith("Less") else reversed(test.input)
+    (low_start, low_step), (high_start, high_step) = (_counter(splice, loop, body, name) for name in (low, high))
+    if (step := low_step - high_step) <= 0:
+        raise Declined(_NO_COUNTER)
+    gap = high_start - low_start + int(test.op_type.endswith("Equal"))
+    return (gap.apply("Max", 0) + (step - 1)) / step + 1
+
+
+def _counter(splice: Splice, loop: NodeProto, body: GraphProto, name: str) -> tuple[Formula, int]:
+    """Its value in the first turn, and its step."""
+    states = [value.name for value in body.input]
+    name, added = _less_constants(splice, name)
+    if splice.dtype(name).kind != "i":
+        raise Declined(_NO_COUNTER)
+    if name == states[0]:
+        return Formula.of(splice, np.array(added)), 1
+    if name in states[2:]:
+        slot = states.index(name)
+        following, step = _less_constants(splice, body.output[slot - 1].name)
+        if following != name:
+            raise Declined(_NO_COUNTER)
+        return _scalar(splice, loop.input[slot]) + added, step
+    if name in defined_names(body) and splice.graph.proof.small_value(name) is None:
+        raise Declined(_NO_COUNTER)
+    return _scalar(splice, name) + added, 0
+
+
+def _less_constants(splice: Splice, name: str) -> tuple[str, int]:
+    """The tensor that this one is a constant more than, and that constant."""
+    total = 0
+    while node := splice.producer(name := _source(splice, name), "Add", "Sub"):
+        slots = (1, 0) if node.op_type == "Add" else (1,)
+        known = {slot: splice.graph.proof.small_value(node.input[slot]) for slot in slots}
+        slot, value = next(((slot, it) for slot, it in known.items() if it is not None and it.size == 1), (0, None))
+        if value is None or value.dtype.kind != "i":
+            break
+        name, total = node.input[1 - slot], total + int(value.item()) * (1 if node.op_type == "Add" else -1)
+    return name, total
+
+
+def _source(splice: Splice, name: str) -> str:
+    while node := splice.producer(name, "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+        if splice.dtype(node.input[0]).kind != splice.dtype(name).kind:
+            break
+        name = node.input[0]
+    return name
+
+
+def _scalar(splice: Splice, name: str) -> Formula:
+    number = Formula.of(splice, name).to(np.int64)
+    return number.holding(_reshaped(splice, number.operand))
+
+
+def _reshaped(splice: Splice, operand: Operand) -> Operand:
+    return splice.op("Reshape", operand, ints()) if isinstance(operand, str) else operand.reshape(())

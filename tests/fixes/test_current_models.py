@@ -38,7 +38,8 @@ def attention(query, key, value):
 
 def test_packed_queries_keys_and_values(rewritten):
     x, bias = floats(2, 5, 4, 3, 8), floats(96)
-    text = 'g (float[2,5,4,3,8] x) => (float[2,5,32] y) { y = com.microsoft.MultiHeadAttention<num_heads=4>(x, "", "", b) }'
+    text = """g (float[2,5,4,3,8] x) => (float[2,5,32] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads=4>(x, "", "", b) }"""
     parts = [x[:, :, :, part] + bias.reshape(3, 4, 8)[part] for part in range(3)]
     assert_close(rewritten(spell_out_attention, parsed(text, b=bias), {"x": x}), [attention(*parts)])
 
@@ -55,8 +56,10 @@ def test_packed_keys_and_values(rewritten):
 def test_attention_with_a_cache(causal, rewritten):
     fused = f"""g (float[2,3,8] x, float[2,2,2,4,4] past) => (float[2,3,8] y, float[2,2,2,7,4] present) {{
         y, present = com.microsoft.Attention<num_heads=2, unidirectional={causal}>(x, w, b, "", past) }}"""
-    apart = f"""g (float[2,3,8] x, float[2,2,4,4] k, float[2,2,4,4] v) => (float[2,3,8] y, float[2,2,7,4] p, float[2,2,7,4] q)
-        {{ y, p, q = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional={causal}>(x, x, x, "", "", "", k, v) }}"""
+    apart = f"""g (float[2,3,8] x, float[2,2,4,4] k, float[2,2,4,4] v) =>
+        (float[2,3,8] y, float[2,2,7,4] p, float[2,2,7,4] q) {{
+        y, p, q = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional={causal}>(
+            x, x, x, "", "", "", k, v) }}"""
     for proto, inputs in (
         (parsed(fused, w=floats(8, 24) / 3, b=floats(24)), {"past": floats(2, 2, 2, 4, 4)}),
         (parsed(apart), {"k": floats(2, 2, 4, 4), "v": floats(2, 2, 4, 4)}),
@@ -69,7 +72,8 @@ def test_attention_with_a_cache(causal, rewritten):
 def test_grouped_attention_keeps_a_length_for_each_row(stored, total, rewritten):
     text = f"""g (float[2,1,32] q, float[2,1,16] k, float[2,1,16] v, float[2,2,{stored},8] a, float[2,2,{stored},8] b,
         int32[2] last) => (float[2,1,32] y, float[?,?,?,?] keys, float[?,?,?,?] values) {{
-        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(q, k, v, a, b, last, total) }}"""
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(
+            q, k, v, a, b, last, total) }}"""
     inputs = {"q": floats(2, 1, 32), "k": floats(2, 1, 16), "v": floats(2, 1, 16), "last": np.int32([5, 2])}
     inputs |= {name: floats(2, 2, stored, 8) for name in "ab"}
     proto = parsed(text, total=np.int32(total))

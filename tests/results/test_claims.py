@@ -158,3 +158,11 @@ def test_the_sets_that_are_compared_do_not_depend_on_the_clock(fix, monkeypatch)
     monkeypatch.setattr(time, "monotonic", lambda: start + 20 * (real() - start))
     slow = fix(parsed(text, 17), "--dim", "N=1:4:64", output="slow").report["fix"]
     assert (slow["steps"], slow["checked"]) == (quick["steps"], quick["checked"])
+
+
+def test_the_casts_in_a_definition_do_not_count_against_it(fix):
+    inputs = "float16[2,3,4,8] q, float16[2,3,6,8] k, float16[2,3,6,8] v"
+    proto = parsed(f"g ({inputs}) => (float16[2,3,4,8] y) {{ y = Attention(q, k, v) }}")
+    proto.opset_import[0].version = 23
+    ran = fix(proto)
+    assert (ran.code, ran.report["fix"]["exact"]) == (0, True)

@@ -88,9 +88,8 @@ def test_shapes_are_carried_past_an_operator_that_onnx_does_not_know(split):
 
 
 def test_a_split_that_leaves_tensorrt_little_is_not_advised(fix):
-    text = """g (float[N,64] x) => (float[M,64] y) { b = Tanh(x) k = ReduceMax<keepdims=0>(b) n = Cast<to=7>(k)
-        s = Reshape(n, one) c = Slice(b, zero, s, zero) u = com.microsoft.Trilu(c) d = MatMul(u, w) y = Tanh(d) }"""
-    ran = fix(parsed(text, **W, one=np.array([1]), zero=np.array([0])), *ROWS)
+    text = f"g (float[N,64] x) => (float[N,20000] y) {{ {BEFORE} y = com.microsoft.CDist(b, points) }}"
+    ran = fix(parsed(text, **W, points=normal(20000, 64)), *ROWS)
     assert (ran.code, ran.report["fix"]["remaining"][0]["options"]) == (5, [])
     assert "A split is not advised" in ran.summary
 
@@ -126,4 +125,4 @@ FLOAT_SIZE = (
 def test_the_change_to_the_export_is_named(text, advice, fix):
     weights = {"six": np.int64(6), "yes": np.array(True), "most": np.float32(5)} if text == GROWING else {}
     ran = fix(parsed(text, **weights))
-    assert (ran.code, ran.report["at_fault"], advice in ran.report["next_step"]) == (5, "unsupported", True)
+    assert (ran.code, advice in ran.report["next_step"]) == (5, True)

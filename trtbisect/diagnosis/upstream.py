@@ -16,7 +16,7 @@ _RELEASES = "`trtbisect versions` shows whether another release takes it."
 
 
 def upstream_advice(graph: Graph, nodes: Sequence[NodeProto], toolchain: Toolchain) -> str:
-    if advice := _change_to_the_export(graph, nodes):
+    if advice := change_to_the_export(graph, nodes):
         return advice
     if any(node.domain.startswith("com.microsoft") for node in nodes):
         return "This is an operator of onnxruntime. Export the model with ONNX's own operators in its place."
@@ -32,7 +32,7 @@ def upstream_advice(graph: Graph, nodes: Sequence[NodeProto], toolchain: Toolcha
     return f"Write this with other operators where the model is made, or give TensorRT a plugin for it. {_RELEASES}"
 
 
-def _change_to_the_export(graph: Graph, nodes: Sequence[NodeProto]) -> str | None:
+def change_to_the_export(graph: Graph, nodes: Sequence[NodeProto]) -> str | None:
     if any(_has_a_growing_state(graph, node) for node in nodes):
         return GROWING_STATE
     behind = graph.ancestors(name for node in nodes for name in node.input if name in graph.shape_tensors)

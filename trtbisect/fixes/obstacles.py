@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from trtbisect.diagnosis.attribution import attribute
 from trtbisect.diagnosis.model_check import Flaw
-from trtbisect.diagnosis.upstream import upstream_advice
+from trtbisect.diagnosis.upstream import change_to_the_export, upstream_advice
 from trtbisect.failure.model import AtFault
 from trtbisect.findings import Obstacle
 from trtbisect.fixes.attempt import attempt
@@ -52,10 +52,11 @@ def obstacle(fault: Fault, judge: Judge | None, bug: int | None) -> Obstacle:
     blame = attribute(fault.failure, fault.built, fault.smallest, toolchain, points_to_fix=False)
     options = dict([*(_approximation(fault, judge) if judge else ()), *_freezing(fault)])
     advice = blame.next_step
+    nodes = [node for node in all_nodes(graph.nodes) if node_key(node) in failing.everywhere]
     if bug:
-        advice = f"This is a bug in TensorRT: send {bug_folder(bug)}/bundle.zip to NVIDIA."
+        send = f"This is a bug in TensorRT: send {bug_folder(bug)}/bundle.zip to NVIDIA."
+        advice = "\n".join(filter(None, [change_to_the_export(graph, nodes), send]))
     elif blame.at_fault == "unsupported":
-        nodes = [node for node in all_nodes(graph.nodes) if node_key(node) in failing.everywhere]
         advice = upstream_advice(graph, nodes, toolchain)
     next_step = "\n".join([*options.values(), *fault.declined, advice])
     nodes_at_fault = named_nodes(graph, failing.everywhere)

@@ -20,20 +20,28 @@ def rounded(graph: Graph) -> Graph:
 
     Every tensor keeps its name, and holds its rounded value in fp32. So do the inputs and outputs.
     """
-    return _Emulation(graph, rounds=True).run()
+    return _Emulation(graph, rounds=True, exact=set()).run()
 
 
-def unrounded(graph: Graph) -> Graph:
-    """The same, but only the model's own Casts, weights and outputs are rounded. It gives the true values."""
-    return _Emulation(graph, rounds=False).run()
+def unrounded(graph: Graph, rewritten_from: Graph | None = None) -> Graph:
+    """The same, but only the model's own Casts, weights and outputs are rounded. It gives the true values.
+
+    A Cast that a rewrite has added is not the model's own: the node that it replaced is not rounded inside either.
+    """
+    return _Emulation(graph, rounds=False, exact=_casts(graph) - _casts(rewritten_from or graph)).run()
+
+
+def _casts(graph: Graph) -> set[str]:
+    return {node.output[0] for node in all_nodes(graph.nodes) if is_op(node, "Cast")}
 
 
 class _Emulation:
-    def __init__(self, graph: Graph, rounds: bool) -> None:
+    def __init__(self, graph: Graph, rounds: bool, exact: set[str]) -> None:
+        """`exact` has the results of the Casts that do not round."""
         self._graph, self._rounds = (graph.model.functions and inline_functions(graph)) or graph, rounds
         self._types = {name: fact.elem_type for name, fact in self._graph.facts.items() if fact.elem_type in HALVES}
         self._types.pop("", None)
-        self._taken = set(self._graph.names)
+        self._taken, self._exact = set(self._graph.names), exact & self._types.keys()
         self._narrow = {name: self._fresh(f"{name}/narrow") for name in self._types}
         """The name under which each such tensor has its own type, for the nodes that cannot take fp32."""
         nodes = list(all_nodes(self._graph.nodes))
@@ -82,6 +90,9 @@ class _Emulation:
         """Returns the Casts that follow the node."""
         after, keeps_types = [], self._keeps_types(node)
         computes = not keeps_types and not is_op(node, "Cast") and any(name in self._types for name in node.input)
+        if self._exact.intersection(node.output):
+            node.CopyFrom(_cast(node.input[0], node.output[0], TensorProto.FLOAT))
+            computes = True
         if keeps_types:
             node.input[:] = [self._narrow.get(name, name) for name in node.input]
         for slot, name in enumerate(node.output):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from onnx import helper
 
 from trtbisect.graph.changed_part import ChangedPart, changed_part
 from trtbisect.graph.cut import exposing
@@ -37,7 +38,7 @@ def compare_rewrite(
     # What follows could drown a difference, so some of the part's own results are watched.
     watched = part.results[:: 1 + len(part.results) // _MOST_WATCHED] if part else []
     feeds = list(part.before.inputs) if part else []
-    whole, after = Truth(runtime, original, watched, also=feeds), exposing(unrounded(changed), watched)
+    whole, after = Truth(runtime, original, watched, also=feeds), exposing(unrounded(changed, original), watched)
     alone = _Alone(runtime, part, original) if part else None
     for inputs, style in zip(_sets(runtime, original, changed, given), itertools.cycle(STYLES)):
         expected = whole.run(inputs)
@@ -63,7 +64,7 @@ def _sets(runtime: Runtime, original: Graph, changed: Graph, given: Sequence[Inp
 
 class _Alone:
     def __init__(self, runtime: Runtime, part: ChangedPart, original: Graph) -> None:
-        self._runtime, self._after = runtime, unrounded(part.after)
+        self._runtime, self._after = runtime, unrounded(part.after, original)
         self._truth = Truth(runtime, part.before, within=original)
 
     def compare(self, inputs: Inputs, has_ties: bool = False) -> Comparison:
@@ -76,7 +77,7 @@ class _Alone:
 def _scrambled(original: Graph, inputs: Inputs, random: np.random.Generator, style: str) -> Inputs:
     """Indices, masks, sizes and scales stay real, since they have to fit the shapes and each other."""
     return inputs | {
-        name: floats(random, values.shape, values.dtype, style)
+        name: floats(random, values.shape, helper.tensor_dtype_to_np_dtype(original.facts[name].elem_type), style)
         for name, values in floats_among(inputs).items()
         if values.size > 1 and name not in original.shape_tensors
     }

@@ -18,6 +18,8 @@ def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> None:
     wants_indices, rank, power = any(node.output[1:]), len(settings["kernel_shape"]), settings.get("p", 2)
     if source.dtype.kind != "f" or (wants_indices and settings.get("storage_order")):
         raise Declined("it pools integers, or gives indices in column-major order.")
+    if settings.get("count_include_pad") and settings.get("ceil_mode") and max(settings.get("dilations", [1])) > 1:
+        _require_whole_windows(splice, node)
     image = source.to(np.result_type(source.dtype, np.float32))
     if node.op_type == "LpPool":
         image = image.holding(op("Pow", image.apply("Abs").operand, np.array(power, image.dtype)))
@@ -47,6 +49,17 @@ def gather_instead_of_pooling(splice: Splice, node: NodeProto) -> None:
     image.write(node.output[0])
     if wants_indices:
         op("Identity", indices, into=node.output[1])
+
+
+def _require_whole_windows(splice: Splice, node: NodeProto) -> None:
+    """Without dilation onnxruntime agrees with PyTorch, where such models come from. With it, nothing decides."""
+    settings, dims = attributes(node), splice.dims(node.input[0])
+    rank = len(settings["kernel_shape"])
+    for axis, (kernel, dilation) in enumerate(zip(settings["kernel_shape"], settings["dilations"], strict=True)):
+        size, stride = dims[axis + 2] if dims else None, settings.get("strides", [1] * rank)[axis]
+        spare = sum(settings.get("pads", [0] * 2 * rank)[axis::rank]) - (kernel - 1) * dilation - 1
+        if stride > 1 and not (isinstance(size, int) and (size + spare) % stride == 0):
+            raise Declined("its last window passes the edge, where onnxruntime and ONNX count it differently.")
 
 
 def _taps(settings: dict[str, Any], axis: int, size: Formula) -> tuple[Formula, Formula]:

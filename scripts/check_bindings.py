@@ -120,7 +120,7 @@ def exercise(module: str) -> None:
     sys.path.insert(0, str(ROOT))
     from trtbisect.builders import python
     from trtbisect.builders.abilities import honour
-    from trtbisect.builders.worker import build, facts, serve, timings
+    from trtbisect.builders.worker import facts, serve, system, timings
     from trtbisect.errors import InputError
     from trtbisect.settings import FLAGS
     from trtbisect.settings.parse import parse_flags
@@ -137,7 +137,7 @@ def exercise(module: str) -> None:
         raise AttributeError(f"{toolchain.name} has no {missing}")
     plain = [flag for flag in has if (flag.value.hint or "N")[0] in "N0" and not flag.names]
     simple = [flag.name + "=1" * bool(flag.value.hint) for flag in plain]
-    library = next(path for path in build.mapped_files() if "/libm" in path)
+    library = next(path for path in system.SYSTEM.loaded_files() if "/libm" in path)
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
         session.set_verbose(False)
         session.timing_cache = os.path.join(ROOT, "no such folder", "timing.cache")

@@ -182,7 +182,8 @@ def run_fix(options: Options, builder: Builder | None = None, meter: Meter | Non
         start_early(builder, None, options.flags.settings, options.timeout, options.jobs)
         from trtbisect.fix_pipeline import FixPipeline
 
-        return Result(options.output, FixPipeline(options, builder, meter, folder).run())
+        with closing(builder):  # Before the folder is cleared, since its processes hold files in it.
+            return Result(options.output, FixPipeline(options, builder, meter, folder).run())
 
 
 def run_job(options: Options, builder: Builder | None = None, meter: Meter | None = None) -> Result:
@@ -195,7 +196,8 @@ def run_job(options: Options, builder: Builder | None = None, meter: Meter | Non
         head_start = start_early(builder, model, options.flags.settings, options.timeout, options.jobs)
         from trtbisect.pipeline import Pipeline
 
-        return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
+        with closing(builder):
+            return Result(options.output, Pipeline(options, builder, meter, folder, head_start).run())
 
 
 def _builder_for(options: Options) -> Builder:

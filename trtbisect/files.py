@@ -9,9 +9,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from trtbisect.errors import InputError
+from trtbisect.system import native
 
 Json = dict[str, Any]
 _CHUNK_BYTES = 16 << 20
@@ -23,9 +24,29 @@ def replacing(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.draft")
     try:
         yield draft
-        os.replace(draft, target)
+        move(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> None:
+    native.when_not_in_use(lambda: os.replace(source, target))
+
+
+def remove(path: Path) -> None:
+    """A file, if it is there."""
+    native.when_not_in_use(lambda: path.unlink(missing_ok=True))
+
+
+def try_to_lock(file: IO[str]) -> bool:
+    """False if another process has the lock. It lasts until the file is closed, or this process dies."""
+    import portalocker  # Slow to import, and the first worker should start before that.
+
+    try:
+        portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+    except portalocker.AlreadyLocked:
+        return False
+    return True
 
 
 def write_file(target: Path, content: str | bytes) -> None:

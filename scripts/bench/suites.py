@@ -27,6 +27,7 @@ from scripts.bench.precision_suite import precision
 from scripts.bench.scale import driver_cost, write_heavy_model
 from scripts.bench.setup import Setup
 from scripts.bench.table import head, row
+from scripts.bench.windows_suite import windows
 from scripts.loopback_sshd import DESTINATION, LoopbackSshd
 
 _RTX = [name for name, case in CASES.items() if case.release != CLASSIC]
@@ -172,7 +173,7 @@ SUITES = (
         for suite in (corpus, seeds, reordered, resnet, minilm, published, ssh, scale, logs, conformance, gpu)
     }
     | FIX_SUITES
-    | {"precision": precision, "engines": engines}
+    | {"precision": precision, "engines": engines, "windows": windows}
 )
 
 

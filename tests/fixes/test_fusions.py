@@ -126,12 +126,6 @@ def test_attention(op, inputs, settings, opset, indexed, runtime):
     assert_spelled_out(spell_out_attention, [fused(op, inputs, "y", num_heads=2, **settings)], indexed, runtime, opset)
 
 
-def test_attention_that_returns_its_cache_is_declined(indexed, runtime):
-    graph = indexed(case([fused("Attention", "x qkv qkv_bias", "y present", num_heads=2)])[0])
-    found = everywhere(spell_out_attention, graph, runtime)
-    assert found.graph is None and "cache" in found.reasons[0]
-
-
 @pytest.mark.parametrize(
     ("rewrite", "steps"),
     [

@@ -270,7 +270,8 @@ def test_col2im(seed, check):
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
-        ((9,), "kernel_shape=[3] dilations=[2] pads=[1,2] strides=[2] ceil_mode=1"),
+        ((9,), "kernel_shape=[3] dilations=[2] pads=[1,2] strides=[2]"),
+        ((9,), "kernel_shape=[3] pads=[1,1] strides=[2] ceil_mode=1"),
         ((8, 7), "kernel_shape=[2,3] dilations=[3,1] strides=[2,3] pads=[1,0,0,1]"),
         ((5, 6, 7), "kernel_shape=[2,2,3] strides=[1,2,2] auto_pad='SAME_LOWER'"),
     ],
@@ -279,6 +280,13 @@ def test_pooling(op, shape, settings, check):
     feeds, outputs = {"x": floats(2, 2, *shape).round()}, ["y", "i"][: 1 + (op == "MaxPool")]
     proto = model_of(f"{op} x {settings} > {' '.join(outputs)}", feeds, None, 19, {"x": "n c h"}, outputs)
     check(gather_instead_of_pooling, proto, feeds, {"x": floats(1, 3, shape[0] + 1, *shape[1:])})
+
+
+def test_a_last_window_on_which_the_runtimes_disagree_is_declined(indexed, runtime):
+    text = "AveragePool x kernel_shape=[3] dilations=[2] strides=[2] ceil_mode=1 count_include_pad=1 > y"
+    odd, even = (indexed(model_of(text, {"x": floats(1, 1, size)}, None, 19)) for size in (9, 10))
+    assert everywhere(gather_instead_of_pooling, odd, runtime).graph
+    assert "count it differently" in everywhere(gather_instead_of_pooling, even, runtime).reasons[0]
 
 
 @pytest.mark.parametrize(("opset", "settings"), [(13, "sampling_ratio=1"), (16, "sampling_ratio=2 spatial_scale=0.5")])

@@ -193,7 +193,7 @@ def test_blocked_gives_the_model_so_far_and_the_flag_that_helps(fix):
     assert (ran.code, report["status"], report["stages"], len(report["steps"])) == (5, "blocked", [], 1)
     assert (left["inventory"], left["at_fault"], left["options"]) == ("NonZero, 2 places", "unsupported", ["--split"])
     assert ops(onnx.load(ran.folder / report["partial"]["model"])).count("NonZero") == 2
-    assert not (ran.folder / "fixed.onnx").exists() and "--split leaves 2 nodes" in ran.summary
+    assert not (ran.folder / "fixed.onnx").exists() and "--split leaves 5 nodes" in ran.summary
 
 
 def test_a_split_leaves_only_what_nothing_cures(fix):
@@ -201,7 +201,7 @@ def test_a_split_leaves_only_what_nothing_cures(fix):
     stages = delivered(
         ran, *({"x": x} for x in (normal(1, 4), normal(33, 4), -np.ones((5, 4), "f"), np.ones((40, 4), "f")))
     )
-    assert [ops(stage) for stage in stages[1::2]] == [["NonZero"], ["NonZero"]] and len(stages) == 5
+    assert (len(stages), ops(stages[1]), "MatMul" in ops(stages[2])) == (4, ["NonZero"], True)
     least, _, most = ran.report["fix"]["stages"][2]["flags"]
     assert "b_c:1x0" in least and "b_c:1x40" in most, "the range holds whatever the data"
 

@@ -68,10 +68,10 @@ def test_shape_arithmetic_goes_back_to_fp32(trtbisect, planted):
     assert "--maxShapes=input_1:16x4" in flags
 
 
-def test_a_limit_is_found_exactly_and_nothing_is_promised(trtbisect, planted):
+def test_a_limit_is_found_exactly_and_its_cure_states_the_cost(trtbisect, planted):
     ran = trtbisect(*planted("topk_over_limit", 2))
     assert [(each["builds_at"], each["fails_at"]) for each in ran.report["thresholds"]] == [(3840, 3841)]
-    assert (ran.report["workarounds"], "None found" in ran.summary) == ([], True)
+    assert "times the memory" in ran.report["workarounds"][0]["description"]
 
 
 def test_a_cure_that_uncovers_another_fault_is_not_a_workaround(trtbisect):

@@ -12,10 +12,11 @@ from tests.report.support import HOSTILE
 from trtbisect.builders.base import Toolchain
 from trtbisect.failure.model import Failure
 from trtbisect.report import markdown
-from trtbisect.report.commands import shell, steps
+from trtbisect.report.commands import steps
 from trtbisect.report.pages import visible
 from trtbisect.settings import Settings, ShapeRange
 from trtbisect.sharing.scrub import Scrubber, without_names
+from trtbisect.system.linux_shell import quoted
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 TEXTS = st.text("`*_[]()<>!#|\\~&;:/@ \n-.a1\x00\u202e", min_size=1)
@@ -40,7 +41,7 @@ def test_what_github_would_link_is_set_as_code(word):
 
 def test_a_shell_reads_each_word_back_unchanged(tmp_path):
     words = [HOSTILE, "two\nlines", "é\u202e\\'", "$HOME", ""]
-    command = shell(["printf", "%s\\0", *words])
+    command = quoted(["printf", "%s\\0", *words])
     printed = subprocess.run(["bash", "-c", command], cwd=tmp_path, capture_output=True, check=True).stdout
     assert printed.decode().split("\0")[:-1] == words
     assert command.isprintable()

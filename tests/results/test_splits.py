@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from tests.graph.conftest import indexed  # noqa: F401
 from tests.hard_models import normal, parsed
+from tests.results.support import EXPORTS
 from tests.rewrite_examples import run_original
 from tests.standin_runtime import HostCuda, NamedEngine
 from trtbisect.graph.stages import stages
@@ -126,3 +128,17 @@ def test_the_change_to_the_export_is_named(text, advice, fix):
     weights = {"six": np.int64(6), "yes": np.array(True), "most": np.float32(5)} if text == GROWING else {}
     ran = fix(parsed(text, **weights))
     assert (ran.code, advice in ran.report["next_step"]) == (5, True)
+
+
+@pytest.mark.parametrize("name", ["select_rows_dynamo", "detect_script", "unique_dynamo", "repeat_rows_script"])
+def test_the_script_runs_the_split_of_a_real_export(name, fix, tmp_path):
+    session = onnxruntime.InferenceSession(path := EXPORTS / f"{name}.onnx")
+    has_labels = len(session.get_inputs()) == 2
+    ranges = zip(("min", "opt", "max"), (4, 20, 200), strict=True)
+    flags = [f"--{at}Shapes=x:{rows}x8" + (f",y:{rows}" if has_labels else "") for at, rows in ranges]
+    ran = fix(path, *flags, "--split")
+    inputs = {"x": normal(37, 8)} | ({"y": np.arange(37) % 5} if has_labels else {})
+    np.savez("in.npz", **inputs)
+    subprocess.run([sys.executable, ran.folder / "run.py", "in.npz", "got.npz", "--cpu"], check=True)
+    for output, expected in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+        np.testing.assert_allclose(np.load("got.npz")[output.name], expected, atol=1e-5)

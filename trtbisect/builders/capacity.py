@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +30,9 @@ def worker_room(gpus: Sequence[Gpu], host_mib: int) -> int:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
+    import psutil  # Here, so that the first worker need not wait for it.
+
+    cores = len(psutil.Process().cpu_affinity())
     with contextlib.suppress(OSError, ValueError):  # No container, or "max".
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
@@ -39,8 +40,9 @@ def usable_cores() -> int:
 
 
 def available_mib() -> int:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    available = next(int(line.split()[1]) >> 10 for line in lines if line.startswith("MemAvailable:"))
+    import psutil
+
+    available: int = psutil.virtual_memory().available >> 20
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             available = min(available, int(Path(limit).read_text()) >> 20)

@@ -9,6 +9,7 @@ from pathlib import Path
 from trtbisect.builders.base import Builder
 from trtbisect.builders.host import LOCAL, Host
 from trtbisect.errors import InputError
+from trtbisect.system import native
 
 
 def open_builder(
@@ -32,6 +33,8 @@ def open_builder(
         return CommandBuilder(check, fail_regex, fail_codes)
     if fail_regex or fail_codes:
         raise InputError("--fail-regex and --fail-code describe how a command fails. Add --check, or remove them.")
+    if ssh is not None and not native.HAS_SSH:
+        raise InputError("--ssh does not work from Windows. Run trtbisect in WSL, or on the board itself.")
     if ssh is not None:
         from trtbisect.builders.ssh.builder import SshBuilder
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import re
-import shlex
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -16,30 +16,24 @@ from trtbisect.builders.process import Commands, last_line
 from trtbisect.errors import InputError, RefusedFlag
 from trtbisect.settings import Settings
 from trtbisect.settings.releases import command_flags
+from trtbisect.system import native
 
-_PIECE = re.compile(r"""\{model\}|\{flags\}|\\.|['"]""", re.S)
 # These join their arguments and hand them to another shell.
 _REMOTE = re.compile(r"(?<![\w.-])(?:ssh|adb|eval)(?![\w.-])")
-_SHELL_SYNTAX = re.compile(r"""[$`;&|<>()\\'"!\n\r]""")
 _UNKNOWN_OPTION = re.compile(r"(?i)\b(?:unknown|unrecogni[sz]ed|no such) (?:option|arguments:)[^\n]{0,200}")
-_CANNOT_RUN = (126, 127)
 _LONGEST_CAUSE = 4000
 
 
 class CommandBuilder(Builder):
-    """/bin/sh reads the user's own text. The model's path and the flags reach it only as arguments."""
-
     def __init__(self, check: str, fail_regex: Sequence[str] = (), fail_codes: Sequence[int] = ()) -> None:
         if "{model}" not in check:
             raise InputError("--check must say where the model goes, such as --check './build.sh {model} {flags}'.")
         self._check = check
-        self._remote = bool(_REMOTE.search(check))
-        self._script, self._flags_quoted = _script(check)
+        self._shell = native.CheckCommand(check, is_relayed=bool(_REMOTE.search(check)))
         self._patterns = [_compiled(pattern) for pattern in fail_regex]
         self._codes = set(fail_codes)
         self._commands = Commands()
-        syntax = self._commands.run(["/bin/sh", "-n", "-c", self._script])
-        if syntax.exit_code:
+        if self._shell.syntax_check and (syntax := self._commands.run(self._shell.syntax_check)).exit_code:
             raise InputError(f"--check is not a valid sh command. Check its quotes: {last_line(syntax.log)}")
 
     def toolchain(self) -> Toolchain:
@@ -66,19 +60,16 @@ class CommandBuilder(Builder):
             model = Path(folder, "model.onnx")
             source = onnx.load(request.model, format="protobuf", load_external_data=False)
             save_standalone(source, request.model.parent, model)
-            words = list(map(shlex.quote, flags)) if self._remote else flags
-            argv = ["/bin/sh", "-c", self._script, "sh", str(model), shlex.join(flags), *words]
-            output = self._commands.run(argv, request.timeout, cancel)
+            output = self._commands.run(self._shell.argv(str(model), flags), request.timeout, cancel)
         # The folder's name is new each time, and would make one failure look like many.
-        return self._by_criteria(replace(output, log=output.log.replace(folder + "/", "")).outcome("unknown"))
+        return self._by_criteria(replace(output, log=output.log.replace(folder + os.sep, "")).outcome("unknown"))
 
     def close(self) -> None:
         self._commands.close()
 
     def _unsafe(self, flags: list[str]) -> str | None:
-        """Quoting cannot be trusted in a shell that reads the flags inside the user's own quotes."""
-        if "{flags}" in self._check and (self._remote or self._flags_quoted):
-            for flag in filter(_SHELL_SYNTAX.search, flags):
+        if "{flags}" in self._check:
+            for flag in filter(self._shell.is_unsafe, flags):
                 return (
                     f"Another shell would read {flag[:200]!r}, which holds shell syntax. "
                     "Call a script of your own from --check, with {flags} outside any quotes."
@@ -91,7 +82,7 @@ class CommandBuilder(Builder):
         found = next(filter(None, (pattern.search(outcome.log) for pattern in self._patterns)), None)
         number = Signals.__members__.get(outcome.signal or "")
         has_code = bool(self._codes & {outcome.exit_code, *((128 + number, -number) if number else ())})
-        if outcome.exit_code in _CANNOT_RUN and not (found or has_code):
+        if outcome.exit_code in self._shell.CANNOT_RUN and not (found or has_code):
             raise InputError(f"--check could not be run. Check its paths and permissions: {last_line(outcome.log)}")
         if not (outcome.passed or found) and (refusal := _UNKNOWN_OPTION.search(outcome.log)):
             raise RefusedFlag(f"--check does not take one of its flags: {refusal[0].strip()}. Remove or respell it.")
@@ -101,29 +92,6 @@ class CommandBuilder(Builder):
             return replace(outcome, ending=Ending.NO_ANSWER if outcome.ending is Ending.TIMED_OUT else Ending.UNMATCHED)
         log = _with_cause(outcome.log, found) if found else outcome.log
         return replace(outcome, ending=Ending.MATCHED if found else Ending.FAILED, log=log)
-
-
-def _script(check: str) -> tuple[str, bool]:
-    """The command with variables for its placeholders, and whether {flags} is inside quotes."""
-    quote = ""
-    flags_quoted = False
-
-    def substitute(piece: re.Match[str]) -> str:
-        nonlocal quote, flags_quoted
-        text = piece[0]
-        if text == "{flags}":
-            flags_quoted |= bool(quote)
-            return f'{quote}"$trtbisect_flags"{quote}' if quote else '"$@"'
-        if text == "{model}":
-            return f'{quote}"$trtbisect_model"{quote}'
-        if text == quote or (quote == "'" and text == "\\'"):  # A backslash is plain text in single quotes.
-            quote = ""
-        elif not quote and text in "'\"":
-            quote = text
-        return text
-
-    body = _PIECE.sub(substitute, check)
-    return f"trtbisect_model=$1 trtbisect_flags=$2; shift 2; {body}", flags_quoted
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trtbisect.builders import capacity
 from trtbisect.builders.process import Child, find_program
+from trtbisect.system import native
 
 WORKER_FOLDER = Path(__file__).with_name("worker")
 
@@ -34,10 +35,10 @@ class Host:
         return Child(argv, reply_token)
 
     def find_python(self, given: Path | None) -> str:
-        return sys.executable if given is None else find_program("--python", given, inside="bin/python")
+        return sys.executable if given is None else find_program("--python", given, native.PYTHONS_IN_A_FOLDER)
 
     def find_trtexec(self, given: Path) -> str:
-        return find_program("--trtexec", given, inside="trtexec")
+        return find_program("--trtexec", given, ["trtexec", "tensorrt_rtx"])
 
     def worker_script(self) -> str:
         return str(WORKER_FOLDER / "start.py")

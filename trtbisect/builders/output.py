@@ -41,7 +41,8 @@ class BoundedLog:
 
     def text(self) -> str:
         gap = b"\n[... %d bytes of output left out ...]\n" % self._dropped if self._dropped else b""
-        return b"".join([self._head, gap, *self._middle, self._open_line, *self._tail]).decode(errors="replace")
+        data = b"".join([self._head, gap, *self._middle, self._open_line, *self._tail])
+        return data.decode(errors="replace").replace("\r\n", "\n")
 
     def _sift(self, data: bytes) -> None:
         if not self._dropped:

@@ -19,9 +19,10 @@ from trtbisect.builders.worker_process import WorkerMessage
 from trtbisect.errors import EnvironmentFault, InputError
 from trtbisect.settings import FLAGS, Settings, ShapeRange
 from trtbisect.settings.values import BOUNDS, each_profile
+from trtbisect.system import native
 
 _STAGE = "trtbisect: stage "
-_CRASH = re.compile(r"^trtbisect: crashed with (SIG\w+)(?: at (.+))?$", re.M)
+_CRASH = re.compile(r"^trtbisect: crashed with (?:(SIG\w+)|0x\w+)(?: at (.+))?$", re.M)
 _CUDA_ERROR = re.compile(
     r"C(?:uda (?:Runtime|Driver|[Ee]rror|failure)|UDA(?: error|_ERROR_)|U(?:DNN|BLAS)_STATUS_(?:EXEC|INTERNAL|MAPPING))"
     r"|cudaError|illegal (?:memory access|instruction)|misaligned address|unspecified launch failure"
@@ -67,7 +68,7 @@ class PythonBuilder(Builder):
         outcome = output.outcome(after.partition("\n")[0] if marked else "setup")
         crash = _CRASH.search(output.log, max(len(output.log) - 65536, 0)) if output.signal else None
         if crash:
-            return replace(outcome, signal=crash[1], crash_site=crash[2])
+            return replace(outcome, signal=crash[1] or output.signal, crash_site=crash[2])
         # Neither a garbled reply nor an end before the model was opened says anything about the model.
         if output.ending == "replied" or (output.ending == "exited" and not marked):
             return replace(outcome, ending=Ending.NO_ANSWER)
@@ -188,7 +189,7 @@ def _mismatches(facts: WorkerMessage) -> list[str]:
     if library and library.split(".") != facts["version"].split(".")[:3]:
         warnings.append(
             f"The Python bindings are TensorRT {facts['version']} but loaded libnvinfer {library}. "
-            "Check LD_LIBRARY_PATH."
+            f"Check {native.LIBRARY_PATH}."
         )
     return warnings
 

@@ -23,6 +23,7 @@ from trtbisect.settings import FLAGS, Settings, releases
 from trtbisect.settings.flag import Flag, Release
 from trtbisect.settings.other_options import STOPS_AFTER_BUILDING, is_idle, name_of, note_on
 from trtbisect.settings.releases import release_of, spell_flags
+from trtbisect.system import native
 
 _HELP_TIMEOUT = 120
 _BANNER = re.compile(r"\[TensorRT[^\]\n]{0,10} v(\d{4,6})\]")
@@ -99,7 +100,7 @@ class TrtexecBuilder(Builder):
         self, request: Request, folder: Path, files: Transfer, cancel: threading.Event | None
     ) -> Outcome:
         """One call builds and does the first run. Each further run loads the saved engine."""
-        engine = files.path_there(request.engine or folder / "engine")
+        engine = native.path_for_trtexec(files.path_there(request.engine or folder / "engine"))
         shapes = tuple(replace(shape, run=None) for shape in request.settings.shapes)
         settings = replace(request.settings, shapes=shapes).passing_on(lambda word: name_of(word) != "--loadInputs")
         request = replace(request, settings=settings)
@@ -132,9 +133,9 @@ class TrtexecBuilder(Builder):
         folder = Path(tempfile.mkdtemp(dir=folder))
         raw = write_raw_inputs(run.inputs, folder, request.settings, release_of(self.toolchain().version))
         lists = {
-            "--loadInputs": [f"'{name}':{files.send(path)}" for name, path in raw.items()],
+            "--loadInputs": [f"'{name}':{native.path_for_trtexec(files.send(path))}" for name, path in raw.items()],
             "--shapes": [f"'{name}':{'x'.join(map(str, dims))}" for name, dims in run.shapes.items() if dims],
-            "--exportOutput": [files.path_there(exported := folder / "outputs.json")],
+            "--exportOutput": [native.path_for_trtexec(files.path_there(exported := folder / "outputs.json"))],
         }
         outcome = self._call(
             request, [*command, *(f"{flag}={','.join(it)}" for flag, it in lists.items() if it)], cancel
@@ -153,7 +154,9 @@ class TrtexecBuilder(Builder):
         if refused := _REFUSED_OPTION.search(log):
             raise RefusedFlag(f"{self._program} refuses a flag: {refused[1].strip()}. Remove it, or use --python.")
         if output.exit_code != 0 and (unloaded := _UNLOADED_PLUGIN.search(log)):
-            raise EnvironmentFault(f"{unloaded[0]}. Build the plugin against this TensorRT, and check LD_LIBRARY_PATH.")
+            raise EnvironmentFault(
+                f"{unloaded[0]}. Build the plugin against this TensorRT, and check {native.LIBRARY_PATH}."
+            )
         self._note_gpu(log)
         outcome = output.outcome(stage_reached(log))
         if request.goal != "run" and (outcome.passed or _BUILT in log):
@@ -182,7 +185,11 @@ class TrtexecBuilder(Builder):
     def _gpu_mib(self) -> int:
         """Of the smallest GPU; 0 if none is known. trtexec itself takes seconds to tell."""
         query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-        return min(map(int, re.findall(r"(?m)^\d+$", self._commands.run(query, _HELP_TIMEOUT).log)), default=0)
+        try:
+            log = self._commands.run(query, _HELP_TIMEOUT).log
+        except EnvironmentFault:  # Windows cannot start what is not there.
+            return 0
+        return min(map(int, re.findall(r"(?m)^\d+$", log)), default=0)
 
     def _has(self, flag: Flag, release: Release) -> bool:
         return flag.exists_in(release) if flag.unlisted else flag.name_in(release) in self._flags
@@ -203,7 +210,8 @@ class TrtexecBuilder(Builder):
             flags += [flag for flag in STOPS_AFTER_BUILDING if flag in self._flags][:1]
         elif not request.timed:
             flags += self._one_iteration(flags)
-        return [self._program, f"--onnx={os.path.abspath(request.model)}", *flags, *["--verbose"] * request.verbose]
+        model = native.path_for_trtexec(os.path.abspath(request.model))
+        return [self._program, f"--onnx={model}", *flags, *["--verbose"] * request.verbose]
 
     def _one_iteration(self, flags: list[str]) -> list[str]:
         unset = self._flags - set(map(name_of, flags))
@@ -215,7 +223,7 @@ class TrtexecBuilder(Builder):
         if "--onnx" not in self._flags:
             raise EnvironmentFault(
                 f"{self._program} --help did not print trtexec's flags. Check that it is trtexec and that "
-                f"LD_LIBRARY_PATH has TensorRT's libraries. Its last output: {last_line(output.log) or 'none'}"
+                f"{native.LIBRARY_PATH} has TensorRT's libraries. Its last output: {last_line(output.log) or 'none'}"
             )
         banner = _BANNER.search(output.log)
         version = dotted_version(int(banner[1])) if banner else None

@@ -31,7 +31,7 @@ def write_raw_inputs(source: Path, folder: Path, settings: Settings, release: Re
 def convert_outputs(exported: Path, target: Path) -> None:
     """From --exportOutput to .npz. trtexec 8 cannot write an output whose size depends on the data."""
     tensors = {}
-    for name, dimensions, text in _OUTPUT.findall(exported.read_text(errors="replace")):
+    for name, dimensions, text in _OUTPUT.findall(exported.read_text("utf-8", errors="replace")):
         shape = tuple(map(int, re.findall(r"-?\d+", dimensions)))
         values = [float(word) for word in text.replace(",", " ").split()]
         if len(values) == math.prod(shape) and min(shape, default=0) >= 0:

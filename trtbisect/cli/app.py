@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-import signal
+import io
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,7 @@ from trtbisect.cli.reduce import BUILD_FLAGS_HELP, reduce
 from trtbisect.cli.sweep import sweep
 from trtbisect.cli.versions import versions
 from trtbisect.errors import EnvironmentFault, InputError
+from trtbisect.system import native
 from trtbisect.text import visible
 from trtbisect.version import VERSION
 
@@ -50,7 +51,9 @@ def _show_version(version: bool = typer.Option(False, "--version", help="Print t
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    native.stop_on_request()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     code = run(sys.argv[1:])
     gc.freeze()  # Collecting the models' objects at exit would only take time.
     sys.exit(code)

@@ -1,7 +1,6 @@
 """trtbisect fix"""
 
 import json
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from trtbisect.cli.summary import builder_rows, print_summary
 from trtbisect.failure.model import AT_FAULT
 from trtbisect.files import Json
 from trtbisect.settings.parse import Recipient, parse_flags
+from trtbisect.system import native
 from trtbisect.text import clipped, counted, listed, percent
 
 _MOST_NAMES = 4
@@ -95,7 +95,7 @@ def fix(
 
 
 def _rows(report: Json, folder: Path) -> Iterator[Row]:
-    from trtbisect.report.fix_report import command
+    from trtbisect.report.long_commands import build_command
 
     fix = report["fix"]
     for number, step in enumerate(fix["steps"], 1):
@@ -103,7 +103,7 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         yield f"Step {number}", "\n".join(lines)
     for left in fix["left_to_onnxruntime"]:
         yield "No cure", "\n".join([left["inventory"], *_details(left), left["next_step"]])
-    if fix["stages"] or fix["partial"]:
+    if fix["builds"] or fix["stages"] or fix["partial"]:
         yield "Results", fix["checked"]["summary"]
     if fix["milliseconds"] is not None:
         yield "Time", f"{fix['milliseconds']:.3g} ms on the GPU for one run, on the first set of inputs."
@@ -111,14 +111,14 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         model = folder / stage["model"]
         how = f"{model}, in onnxruntime ({counted(stage['nodes'], 'node')})"
         label = f"Stage {number}" if len(fix["stages"]) > 1 else "Build"
-        yield label, command(report, model, stage["trtexec_flags"]) if stage["runs_on"] == "tensorrt" else how
+        yield label, build_command(report, stage, folder) if stage["runs_on"] == "tensorrt" else how
         if stage["engine"]:
             yield "Engine", stage["engine"]
         if stage["needs"]:
             yield "Needs", stage["needs"]
     if fix["status"] == "split":
         yield "Split", f"{percent(fix['share_in_tensorrt'])} of the work stays in TensorRT."
-        yield "Run", shlex.join(["python", str(folder / "run.py"), "IN.npz", "OUT.npz"])
+        yield "Run", native.command_line(["python", str(folder / "run.py"), "IN.npz", "OUT.npz"])
     for obstacle in fix["remaining"]:
         names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" if obstacle["nodes"] else ""
         yield "Remains", "\n".join([obstacle["inventory"] + names, *_details(obstacle)])

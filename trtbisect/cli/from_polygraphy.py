@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -21,6 +20,7 @@ from trtbisect.settings import FLAGS, ShapeRange
 from trtbisect.settings.flag import Flag
 from trtbisect.settings.releases import PREVIEW_NAMES
 from trtbisect.settings.values import BOUNDS, SHAPES, TACTIC_SOURCES, spell_mib
+from trtbisect.system import native
 
 _TOLERANCE = 1e-5
 _ANY_DIFFERENCE = "1e30"
@@ -70,11 +70,11 @@ def _matching(arguments: Sequence[str]) -> str:
     model = next((word for word in words if word.endswith(".onnx")), "MODEL.onnx")
     if words[:2] == ["debug", "reduce"] and check:
         if check[:2] in (["polygraphy", "run"], ["polygraphy", "convert"]):
-            return shlex.join(["trtbisect", model, *translate(check[1:], compares=True)[0][1:]])
-        own = shlex.join(check).replace("polygraphy_debug.onnx", "{model}")
-        return shlex.join(["trtbisect", model, "--check", own if "{model}" in own else f"{own} {{model}}"])
+            return native.command_line(["trtbisect", model, *translate(check[1:], compares=True)[0][1:]])
+        own = native.quoted(check).replace("polygraphy_debug.onnx", "{model}")
+        return native.command_line(["trtbisect", model, "--check", own if "{model}" in own else f"{own} {{model}}"])
     known = (ours for theirs, ours in _MATCHING.items() if " ".join(words).startswith(theirs))
-    return next(known, "trtbisect {model}").format(model=shlex.quote(model))
+    return next(known, "trtbisect {model}").format(model=native.quoted([model]))
 
 
 def _refuse(message: str) -> NoReturn:

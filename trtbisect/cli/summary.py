@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from trtbisect.api import Result
 from trtbisect.cli.rows import Row, print_rows
 from trtbisect.failure.model import AT_FAULT, passing_verb
 from trtbisect.files import Json
-from trtbisect.report.commands import shell, trtexec_name
+from trtbisect.system import native
 from trtbisect.text import counted
 
 _MOST_NODES = 12
@@ -56,7 +55,7 @@ def _rows(report: Json, folder: Path, check: str | None) -> Iterator[Row]:
     if report["status"] == "environment":
         yield "Fault", report["environment_fault"]
     elif report["status"] == "builds":
-        yield "Settings", (shlex.join(report["flags"]) or "none") + "; trtexec's defaults for the rest"
+        yield "Settings", (native.quoted(report["flags"]) or "none") + "; trtexec's defaults for the rest"
         yield "Try next", _WHEN_IT_BUILDS
     elif report["repro"]:
         yield from _fault_rows(report["failure"], report["repro"])
@@ -106,7 +105,7 @@ def _fault_rows(failure: Json, repro: Json, label: str = "Cause") -> Iterator[Ro
     yield "Nodes", "\n".join(nodes[:_MOST_NODES] + more)
     if sources := dict.fromkeys(node["source"] for node in repro["node_list"][:_MOST_NODES] if "source" in node):
         yield "Source", "\n".join(sources)
-    yield "Settings", shlex.join(repro["flags"]) or "it needs no flags"
+    yield "Settings", native.quoted(repro["flags"]) or "it needs no flags"
     if repro["failed"] < repro["attempts"]:
         yield "Flaky", f"failed in {repro['failed']} of {repro['attempts']} builds"
     if repro["weak_identity"]:
@@ -116,18 +115,22 @@ def _fault_rows(failure: Json, repro: Json, label: str = "Cause") -> Iterator[Ro
 def _command(repro: Json, tensorrt: Json, folder: Path, check: str | None) -> str:
     model = folder / repro["model"]
     if check:
-        return check.replace("{model}", shlex.quote(str(model))).replace("{flags}", shlex.join(repro["flags"]))
+        return check.replace("{model}", native.quoted([str(model)])).replace("{flags}", native.quoted(repro["flags"]))
     where = ""
     if board := tensorrt.get("board"):
         model, where = Path(repro["model"]), f"\nOn {board['destination']}, in a copy of the unpacked bundle."
     script, onnx = str(model.with_suffix(".py")), f"--onnx={model}"
     return (
-        shlex.join([*tensorrt["command"], *([script] if tensorrt["python"] else [onnx, *repro["trtexec_flags"]])])
+        native.command_line(
+            [*tensorrt["command"], *([script] if tensorrt["python"] else [onnx, *repro["trtexec_flags"]])]
+        )
         + where
     )
 
 
 def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
+    from trtbisect.report.long_commands import build_command
+
     passes = passing_verb(report["failure"]["stage"])
     if report["needs"]:
         yield "Needs", "\n".join(report["needs"])
@@ -136,8 +139,7 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         sizes = f"at {limit['builds_at']}, not at {limit['fails_at']}"
         yield "Threshold", f"{limit['quantity']}: {subject} {passes} {sizes}"
     for workaround in report["workarounds"]:
-        model = folder / workaround["model"] if workaround["model"] else report["model"]["path"]
-        command = shell([trtexec_name(report["tensorrt"]["product"]), f"--onnx={model}", *workaround["trtexec_flags"]])
+        command = build_command(report, workaround, folder)
         yield "Workaround", f"{workaround['description']} Your full model {passes} with it:\n{command}"
     if (report["matrix"] or report["tried"]) and not report["workarounds"]:
         built = sum(row["effect"] != "not applicable" for row in report["matrix"])
@@ -146,7 +148,7 @@ def _diagnosis_rows(report: Json, folder: Path) -> Iterator[Row]:
         if tried := [f"{attempt['description']} {attempt['outcome']}" for attempt in report["tried"]]:
             yield "No help", "\n".join(tried)
         if report["more_faults"]:
-            command = shlex.join(["trtbisect", "fix", report["model"]["path"], *report["flags"]])
+            command = native.command_line(["trtbisect", "fix", report["model"]["path"], *report["flags"]])
             yield "Go on", f"This failure has a cure, but another follows it. To cure them all:\n{command}"
 
 

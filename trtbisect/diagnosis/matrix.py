@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,6 +15,7 @@ from trtbisect.graph.precision import count_typed, widen
 from trtbisect.graph.resize import dynamic_axes, pin, unpin
 from trtbisect.settings import Settings
 from trtbisect.settings.other_options import is_for_every_build
+from trtbisect.system import native
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.lowering import lowered, rewrite_type
 from trtbisect.trials.verdict import Verdict
@@ -127,7 +127,7 @@ def _needs(repro: Candidate, rows: list[Variation], passes: str) -> Iterator[str
     settings = settings.passing_on(lambda word: not is_for_every_build(word))
     if flags := settings.flags():
         together = ", all together" if sum(1 for _ in settings.resets()) > 1 else ""
-        yield f"It needs {shlex.join(flags)}{together}."
+        yield f"It needs {native.quoted(flags)}{together}."
     if profiles := len(repro.graph.per_profile):
         yield f"It needs its {profiles} profiles together."
     if repro.settings.shapes and dynamic_axes(repro.graph):

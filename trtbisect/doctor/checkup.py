@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trtbisect.builders.base import Builder, Toolchain
+from trtbisect.builders.worker.facts import library_name
 from trtbisect.doctor.gpu_status import DriverStatus, read_driver
 from trtbisect.doctor.stress import Stress, stress
 from trtbisect.errors import EnvironmentFault
 from trtbisect.failure.advice import machine_fix, next_step
 from trtbisect.settings import Settings
+from trtbisect.system import native
 from trtbisect.trials.canaries import canary_settings, run_canaries
 from trtbisect.trials.misreads import KNOWN_MISREADS
 from trtbisect.trials.runner import TrialRunner
@@ -115,7 +117,7 @@ def _concerns(toolchain: Toolchain | None, driver: DriverStatus) -> Iterator[str
         yield "The driver has a GPU that CUDA cannot use. Check CUDA_VISIBLE_DEVICES and the container's GPU access."
     copies = defaultdict(list)
     for path in toolchain.libraries if toolchain else ():
-        copies[os.path.basename(path).partition(".so")[0]].append(path)
+        copies[library_name(path)].append(path)
     for library, paths in copies.items():
         if len(paths) > 1:
-            yield f"{library} is loaded more than once: {' and '.join(paths)}. Keep one on LD_LIBRARY_PATH."
+            yield f"{library} is loaded more than once: {' and '.join(paths)}. Keep one on {native.LIBRARY_PATH}."

@@ -209,7 +209,8 @@ def _ending(run: Transcript, signal: str | None) -> str:
     if signal == "SIGKILL":
         return "SIGKILL: the process was killed, as the kernel does when the host runs out of memory"
     if signal:
-        return f"{signal} at {run.crash_site}" if run.crash_site else signal
+        name = f"{signal} (exception 0x{run.exception:08X})" if run.exception else signal
+        return f"{name} at {run.crash_site}" if run.crash_site else name
     if run.verdict or _follow_ons(run) or any(message.severity == "error" for message in run.messages):
         return "The log holds no cause, only errors that follow from an earlier one."
     return "The log holds no cause: it ends without an error."

@@ -12,6 +12,7 @@ from trtbisect.failure.kinds import follow_on_stage, is_noise, kind_of
 from trtbisect.failure.lines import Severity, split_line, strip_colour
 from trtbisect.failure.model import Kind, Stage
 from trtbisect.failure.origin import Origin
+from trtbisect.system.exceptions import SIGNALS_BY_EXCEPTION
 
 _MOST_LINES = 16
 _MOST_MESSAGES = 4000
@@ -33,12 +34,14 @@ _PLUGIN_SOUGHT = re.compile(r"(?:No importer registered for op|No checker regist
 _TIMED = re.compile(r"(?:Timing Runner: |Computing costs for )(.+)")
 _NEEDED = re.compile(r"(?:Exceeded mem budget of \d{1,20}\. Need|requested size of|[Nn]eed\w{0,2}:?) (\d{4,20})")
 _STATUS = re.compile(r"trtbisect: (?:stage (\w+)|crashed with (\w+)(?: at (\S+))?|(timed out.*))")
+# Shells print an exception code of Windows in hexadecimal, or as a number with or without a sign.
+_EXCEPTIONS = {form: code for code in SIGNALS_BY_EXCEPTION for form in (hex(code), str(code), str(code - (1 << 32)))}
 _DEATH = re.compile(
     r"(Segmentation fault|Bus error|Floating point exception|Aborted(?= {0,30}(?:\(core|$))"
     r"|Illegal instruction(?! was)|(?:^|(?<=\d )|(?<=OOM))Killed\b)"
     r"|(?:[Ss]ignal:? [(<]?(?:Signals\.)?|died with <Signals\.)(SIG[A-Z]{3,4}|\d{1,2}(?=\) received))"
     r"|exit(?:ed with)?(?: code| status)?:? (13[2-9])\b"
-    r"|(0x[cC]0000005|3221225477|-1073741819)\b"
+    rf"|(?<![\w.])((?i:{'|'.join(_EXCEPTIONS)}))\b"
 )
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -47,7 +50,6 @@ _SIGNALS = {
     "Aborted": "SIGABRT",
     "Illegal instruction": "SIGILL",
     "Killed": "SIGKILL",
-    **dict.fromkeys(("0xc0000005", "0xC0000005", "3221225477", "-1073741819"), "SIGSEGV"),  # Windows's exit status.
 }
 _SIGNAL_NUMBERS = {4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
 _MISMATCHES = ("was linked against", "was compiled against", "Using an engine plan file across different models")
@@ -116,6 +118,8 @@ class Transcript:
     """PASSED or FAILED, from trtexec's closing line."""
     stage: str | None = None
     signal: str | None = None
+    exception: int | None = None
+    """The code of a crash on Windows, for which `signal` has the name that it has on Linux."""
     crash_site: str | None = None
     timeout: str | None = None
     last_words: str | None = None
@@ -280,14 +284,18 @@ def _note_ending(run: Transcript, text: str, line: str) -> bool:
             run.messages.clear()
             return True
         run.signal, run.crash_site, run.timeout = status[2], status[3], status[4]
+        if exception := _EXCEPTIONS.get((status[2] or "").lower()):
+            run.signal, run.exception = SIGNALS_BY_EXCEPTION[exception], exception
     elif "Error Code" not in text and (death := _DEATH.search(text, 0, 200)):
         number = int(death[2]) if death[2] and death[2].isdigit() else int(death[3] or 128) - 128
-        signal = _SIGNALS.get(death[1] or death[4]) or _SIGNAL_NUMBERS.get(number) or death[2]
+        exception = _EXCEPTIONS.get((death[4] or "").lower())
+        signal = _SIGNALS.get(death[1]) or SIGNALS_BY_EXCEPTION.get(exception or 0) or _SIGNAL_NUMBERS.get(number)
+        signal = signal or death[2]
         if signal not in _SIGNAL_NUMBERS.values():
             return False
         if run.signal:
             return True
-        run.signal = signal
+        run.signal, run.exception = signal, exception
     else:
         return False
     run.last_words = strip_colour(line).strip()

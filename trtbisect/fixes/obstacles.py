@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shlex
 from collections.abc import Iterator
 
 from trtbisect.diagnosis.attribution import attribute
@@ -23,6 +22,7 @@ from trtbisect.report.document import bug_folder
 from trtbisect.report.labels import inventory, named_nodes
 from trtbisect.results.judge import Judge
 from trtbisect.results.measure import Comparison
+from trtbisect.system import native
 
 _MOST_FROZEN_VALUES = 16
 
@@ -83,7 +83,7 @@ def _freezing(fault: Fault) -> Iterator[tuple[str, str]]:
         values = {name: value for name, value in sample_inputs(graph).items() if name in names}
         fix = Fix("", lambda case, _: case.with_graph(frozen(case.graph, values)), frozenset(failing.culprits), True)
         if attempt(fault, fix).gets_past:
-            flags = " ".join(f"--freeze {shlex.quote(name)}=VALUES" for name in names)
+            flags = " ".join(f"--freeze {native.quoted([name])}=VALUES" for name in names)
             yield flags, f"If the values are always the same, add {flags}."
 
 

@@ -145,7 +145,7 @@ class Staging:
         return replace(failed, engine_check=check)
 
     def _file(self, piece: Piece) -> Path:
-        return piece.built.graph.file or self._save(piece)
+        return piece.built.graph.file_to_build or self._save(piece)
 
     def _save(self, piece: Piece) -> Path:
         case = piece.built

@@ -19,6 +19,7 @@ from trtbisect.graph.protos import all_names, all_nodes, count_nodes, is_op, nam
 from trtbisect.graph.weights import WeightStore
 from trtbisect.settings import ShapeRange
 from trtbisect.settings.values import each_profile
+from trtbisect.system import native
 
 # The inputs whose values decide an output's shape, which TensorRT must know before it runs.
 _SHAPE_OPERANDS = {
@@ -68,6 +69,11 @@ class Graph:
     def with_shapes(self, model: ModelProto, shapes: Iterable[ShapeRange]) -> Graph:
         """An edited copy that has these ranges alone."""
         return Graph(model, shapes, self.store, self._memo)
+
+    @property
+    def file_to_build(self) -> Path | None:
+        """`file`, unless TensorRT cannot open it and needs a copy."""
+        return self.file if native.TENSORRT_OPENS_ANY_NAME or self.store.has_ascii_names else None
 
     @cached_property
     def node_count(self) -> int:

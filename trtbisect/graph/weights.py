@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from trtbisect.errors import InputError
-from trtbisect.files import replacing, write_file
+from trtbisect.files import remove, replacing, write_file
 from trtbisect.graph.protos import all_tensors, copied
+from trtbisect.system import native
 
 Array = NDArray[Any]
 
@@ -36,12 +37,15 @@ class WeightStore:
         self.folder = folder
         self.fingerprint = 0
         """Changes when the weights that candidates refer to do."""
+        self.has_ascii_names = True
+        """Whether the user's model and its data files have them."""
         self._converted: dict[tuple[bytes, int], TensorProto] = {}
         self._lock = threading.Lock()
 
     def adopt(self, model: ModelProto, source: Path) -> None:
         """Points the large tensors of a model read from `source` at this store."""
         links: dict[str, str] = {}
+        self.has_ascii_names = source.name.isascii()
         for tensor in all_tensors(model):
             if is_external(tensor):
                 self._link(tensor, source, links)
@@ -105,13 +109,14 @@ class WeightStore:
     def _link(self, tensor: TensorProto, source: Path, links: dict[str, str]) -> None:
         check_external_data(tensor, source)
         location, offset, length = extent(tensor, source.parent)
+        self.has_ascii_names &= location.isascii()
         if length <= INLINE_BYTES:
             _embed(tensor, source.parent)
             return
         if location not in links:
             path = (source.parent / location).resolve()
             links[location] = f"external{len(links)}.bin"
-            (self.folder / links[location]).symlink_to(path)
+            native.link_or_copy(path, self.folder / links[location])
             status = path.stat()
             self.fingerprint = zlib.crc32(f"{status.st_size} {status.st_mtime_ns}".encode(), self.fingerprint)
         refer(tensor, links[location], offset, length)
@@ -153,7 +158,7 @@ def save_standalone(model: ModelProto, weights_dir: Path, target: Path, embed_by
         for tensor in external:
             _embed(tensor, weights_dir)
         write_file(target, model.SerializeToString())
-        data_file.unlink(missing_ok=True)
+        remove(data_file)
         return
     with replacing(data_file) as draft, draft.open("wb") as file:
         for tensor in external:
@@ -168,7 +173,7 @@ def save_linked(model: ModelProto, weights_dir: Path, target: Path) -> None:
     model = copied(model)
     for tensor in filter(is_external, all_tensors(model)):
         location, offset, length = extent(tensor, weights_dir)
-        refer(tensor, str(weights_dir.relative_to(target.parent) / location), offset, length)
+        refer(tensor, (weights_dir.relative_to(target.parent) / location).as_posix(), offset, length)
     write_file(target, model.SerializeToString())
 
 

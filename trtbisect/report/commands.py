@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import posixpath
 import re
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +15,7 @@ from trtbisect.settings import FLAGS, Settings
 from trtbisect.settings.other_options import is_idle, name_of
 from trtbisect.settings.releases import command_flags, spell_flags, what_trtexec_cannot_say
 from trtbisect.settings.values import BOUNDS, each_profile
+from trtbisect.system import native
 
 _DATA_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -26,22 +26,6 @@ class Step:
     command: str
     """Empty when the tool cannot express the case; the remark then says why."""
     remark: str = ""
-
-
-def shell(words: Iterable[str]) -> str:
-    """One line, whatever the words hold."""
-    return " ".join(map(_quoted, words))
-
-
-def _quoted(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    data = word.encode(errors="replace")
-    return (
-        "$'"
-        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"\\'" else f"\\x{byte:02x}" for byte in data)
-        + "'"
-    )
 
 
 def steps(
@@ -56,8 +40,12 @@ def steps(
 
     `tolerance` is None for a repro without inputs of its own, and empty if its outputs are not compared.
     """
-    model = os.path.join(folder, "repro.onnx")
-    python = Step("Python", shell(["python", os.path.join(folder, "repro.py")]), "Needs TensorRT and nothing else.")
+    model = posixpath.join(folder, "repro.onnx")
+    python = Step(
+        "Python",
+        native.command_line(["python", posixpath.join(folder, "repro.py")]),
+        "Needs TensorRT and nothing else.",
+    )
     trtexec = _trtexec_step(toolchain, settings, model)
     polygraphy = _polygraphy_step(toolchain, settings, failure, model, tolerance)
     if failure.stage == "run":
@@ -73,7 +61,9 @@ def steps(
     own = Step("The reporter's command", "", "It found and confirmed the failure, and is withheld.")
     if check:
         filled = re.sub(
-            r"\{model\}|\{flags\}", lambda hole: model if "model" in hole[0] else shell(command_flags(settings)), check
+            r"\{model\}|\{flags\}",
+            lambda hole: model if "model" in hole[0] else native.quoted(command_flags(settings)),
+            check,
         )
         own = Step(own.tool, filled, "It found and confirmed the failure. Its own files are not in the bundle.")
     return [own, *(Step(step.tool, step.command, untried if step.command else step.remark) for step in found)]
@@ -92,7 +82,9 @@ def _trtexec_step(toolchain: Toolchain, settings: Settings, model: str) -> Step:
 
 
 def trtexec_command(toolchain: Toolchain, settings: Settings, model: str) -> str:
-    return shell([trtexec_name(toolchain.product), f"--onnx={model}", *spell_flags(settings, toolchain.version)])
+    return native.command_line(
+        [trtexec_name(toolchain.product), f"--onnx={model}", *spell_flags(settings, toolchain.version)]
+    )
 
 
 def trtexec_name(product: str) -> str:
@@ -104,14 +96,15 @@ def _polygraphy_step(
 ) -> Step:
     if any(name.startswith("-") for name in settings.model_names()):
         return Step("Polygraphy", "", "It would take a name that starts with a dash for a flag.")
-    variables = ["POLYGRAPHY_USE_TENSORRT_RTX=1"] * (toolchain.product == "TensorRT-RTX")
-    variables += [f"CUDA_VISIBLE_DEVICES={settings.device}"] * bool(settings.device)
+    variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if toolchain.product == "TensorRT-RTX" else {}
+    if settings.device:
+        variables["CUDA_VISIBLE_DEVICES"] = str(settings.device)
     if failure.stage in STAGES_AFTER_BUILD:
         action = ["run", model, "--trt", *["--onnxrt"] * (failure.stage == "accuracy")]
         if tolerance is None and settings.shapes:
             action += ["--input-shapes", *(_shape(shape.name, shape.run or shape.opt) for shape in settings.shapes)]
         if tolerance is not None:
-            action += ["--data-loader-script", os.path.join(os.path.dirname(model), "repro.py")]
+            action += ["--data-loader-script", posixpath.join(posixpath.dirname(model), "repro.py")]
             # Its own tolerances, 1e-5, fail every fp16 engine.
             action += [word for name, limit in tolerance.items() for word in (f"--{name}", str(limit))]
     else:
@@ -125,7 +118,7 @@ def _polygraphy_step(
         "wildcards in layer names": any("*" in layer for layer, _ in settings.layer_precisions),
     }
     left_out = ", ".join(what for what, used in lacking.items() if used)
-    command = shell([*variables, "polygraphy", *action, *_polygraphy_flags(toolchain, settings)])
+    command = native.command_line(["polygraphy", *action, *_polygraphy_flags(toolchain, settings)], variables)
     return Step("Polygraphy", command, left_out and f"This leaves out {left_out}, so it may end differently.")
 
 

@@ -25,6 +25,7 @@ from trtbisect.report.environment import TriedRelease, environment
 from trtbisect.report.pages import templates
 from trtbisect.report.shared import Answer, Shared, SharedFault
 from trtbisect.settings import Settings
+from trtbisect.system import native
 from trtbisect.text import clipped, listed
 from trtbisect.trials.meter import Meter
 
@@ -56,7 +57,7 @@ class FaultSection:
         self.folder, self.repro, self.places, self.kept = fault.folder, fault.repro, fault.places, fault.kept
         self.graph, self.failure = fault.repro.case.graph, fault.repro.failure
         self.settings = shared.settings(fault.repro.case.settings)
-        self.flags = commands.shell(self.settings.flags())
+        self.flags = native.quoted(self.settings.flags())
         short = replace(self.settings, shapes=()).flags() + ["a shape range"] * bool(self.settings.shapes)
         self.flag_summary = " ".join(short)
         is_check = toolchain.product == "command"

@@ -118,6 +118,7 @@ def _workaround(workaround: Workaround, version: str | None) -> Json:
         "description": workaround.description,
         **spelled_flags(workaround.settings, version),
         "model": workaround.model,
+        "script": None,
         "verified": workaround.verified,
         "outcome": workaround.outcome,
     }

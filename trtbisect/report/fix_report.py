@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from pathlib import Path
 
 from trtbisect.failure.model import AT_FAULT
 from trtbisect.files import Json, write_file, write_json
 from trtbisect.findings import Findings, NamedNode, Repaired
-from trtbisect.report.commands import shell, trtexec_name
 from trtbisect.report.document import report_document, spelled_flags
 from trtbisect.report.folder import Folder
+from trtbisect.report.long_commands import build_command, script_if_too_long
 from trtbisect.report.pages import templates
 from trtbisect.report.profile_charts import profile_charts
 from trtbisect.settings import Settings
@@ -28,10 +30,20 @@ def write_fix_report(findings: Findings, result: Repaired, meter: Meter, folder:
     else:
         version = findings.toolchain.version if findings.toolchain else None
         report |= {"status": result.status, "fix": _document(result, version)}
+        for number, (stage, entry) in enumerate(zip(result.stages, report["fix"]["stages"], strict=True), 1):
+            if stage.settings is not None and findings.toolchain:
+                name = f"stages/build{number}.py" if len(result.stages) > 1 else "build.py"
+                model = folder.root / stage.file
+                entry["script"] = script_if_too_long(folder.root, name, model, stage.settings, findings.toolchain)
         first: Json = next(iter(report["fix"]["remaining"]), {})
         report |= {"at_fault": first.get("at_fault"), "next_step": first.get("next_step")}
         page = templates().get_template("fix.html")
-        parts = {"headline": headline(report), "command": command, "at_fault": AT_FAULT, "percent": percent}
+        parts = {
+            "headline": headline(report),
+            "command": partial(build_command, report, folder=Path()),
+            "at_fault": AT_FAULT,
+            "percent": percent,
+        }
         charts = profile_charts(result.profile, result.checked.tolerance)
         write_file(folder.root / "report.html", page.render(report=report, charts=charts, **parts))
     write_json(path, report)
@@ -57,10 +69,6 @@ def headline(report: Json) -> str:
     if fix["builds"]:
         return f"Blocked after {steps}: the model builds, but {results}"
     return f"Blocked after {steps}: the model does not build yet"
-
-
-def command(report: Json, model: object, flags: list[str]) -> str:
-    return shell([trtexec_name(report["tensorrt"]["product"]), f"--onnx={model}", *flags])
 
 
 def _document(result: Repaired, version: str | None) -> Json:
@@ -92,6 +100,7 @@ def _document(result: Repaired, version: str | None) -> Json:
                 "nodes": stage.nodes,
                 "engine": stage.engine,
                 "needs": stage.needs,
+                "script": None,
             }
             for stage in result.stages
         ],

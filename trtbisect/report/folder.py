@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
+import gc
 import shutil
 import traceback
 from collections.abc import Iterator
@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbisect.errors import InputError
+from trtbisect.files import move, remove, try_to_lock
 
 DATA_FILES = ("inputs.npz", "expected.npz")
 _REPRO_FILES = ("repro.onnx", "repro.onnx.data", "repro.py", "build.log", *DATA_FILES)
 _BUNDLE_FILES = ("issue.md", "report.html", "bundle.zip")
-_FIXED_FILES = ("fixed.onnx", "fixed.onnx.data", "partial.onnx", "partial.onnx.data", "run.py")
+_FIXED_FILES = ("fixed.onnx", "fixed.onnx.data", "partial.onnx", "partial.onnx.data", "run.py", "build.py")
 _RESULT_FOLDERS = ("stages", "bugs", "faults", "nearest", "private/workarounds", "private/real")
 
 
@@ -53,13 +54,13 @@ class Folder:
             for name in (*files, *_RESULT_FOLDERS):
                 if (self.root / name).exists():
                     (earlier / name).parent.mkdir(parents=True, exist_ok=True)
-                    (self.root / name).rename(earlier / name)
+                    move(self.root / name, earlier / name)
         self.clear_results()
 
     def clear_results(self) -> None:
-        self.name_map.unlink(missing_ok=True)
+        remove(self.name_map)
         for name in (*_BUNDLE_FILES, *_REPRO_FILES, *_FIXED_FILES):
-            (self.root / name).unlink(missing_ok=True)
+            remove(self.root / name)
         for name in _RESULT_FOLDERS:
             shutil.rmtree(self.root / name, ignore_errors=True)
 
@@ -85,28 +86,34 @@ def claimed(root: Path, model: Path) -> Iterator[Folder]:
     except OSError as error:
         raise InputError(f"cannot write to {root}: {error.strerror}; choose another folder with -o") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another trtbisect is using {root}; wait for it, or choose another with -o") from None
+        if not try_to_lock(lock):
+            raise InputError(f"another trtbisect is using {root}; wait for it, or choose another with -o")
         try:
             shutil.rmtree(folder.work, ignore_errors=True)
             folder.work.mkdir()
             yield folder
         finally:
-            shutil.rmtree(folder.work, ignore_errors=True)
+            _remove_work(folder)
             if is_new and list(folder.root.iterdir()) == [folder.private]:
                 for path in folder.private.iterdir():  # The lock goes last: it is how a later run knows the folder.
                     if path != lock_file:
-                        shutil.rmtree(path) if path.is_dir() else path.unlink()
+                        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else remove(path)
+                lock.close()
                 shutil.rmtree(folder.private, ignore_errors=True)
                 with suppress(OSError):
                     for path in made:
                         path.rmdir()
 
 
+def _remove_work(folder: Folder) -> None:
+    shutil.rmtree(folder.work, ignore_errors=True)
+    if folder.work.exists():  # Windows keeps a file for as long as an array maps it.
+        gc.collect()
+        shutil.rmtree(folder.work, ignore_errors=True)
+
+
 def record_bug(folder: Folder, step: str) -> str:
     """Saves the exception that is being handled, and returns a note on it."""
-    with (folder.private / "bug.txt").open("a") as file:
+    with (folder.private / "bug.txt").open("a", encoding="utf-8", errors="replace") as file:
         traceback.print_exc(file=file)
     return f"A bug in trtbisect ended {step}. Please report it with {folder.private / 'bug.txt'}."

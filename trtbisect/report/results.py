@@ -13,6 +13,7 @@ from trtbisect.graph.index import Graph
 from trtbisect.isolate.repro import Repro
 from trtbisect.report.document import fault_folder, report_document
 from trtbisect.report.folder import Folder
+from trtbisect.report.long_commands import script_if_too_long
 from trtbisect.report.repro_files import save_checkpoint, save_model, save_script
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.meter import Meter
@@ -65,10 +66,19 @@ class Results:
         document = report_document(findings, self._meter)
         if findings.status == "builds" or self._cleared or not self._is_about_this_job(path):
             self.make_room()
+            self._write_long_commands(document)
             write_json(path, document)
         else:
             document["notes"] = [*findings.notes, f"{path.parent} still has the results of the run before."]
         return document
+
+    def _write_long_commands(self, document: Json) -> None:
+        findings, root = self._findings, self._folder.root
+        workarounds = findings.diagnosis.workarounds if findings.diagnosis else []
+        for number, (workaround, entry) in enumerate(zip(workarounds, document["workarounds"], strict=True), 1):
+            name = f"private/workarounds/build{number}.py"
+            model = root / workaround.model if workaround.model else findings.model
+            entry["script"] = script_if_too_long(root, name, model, workaround.settings, self._toolchain())
 
     def _folder_of(self, fault: int) -> Path:
         return self._folder.root if fault == 1 else self._folder.root / fault_folder(fault)

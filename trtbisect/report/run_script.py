@@ -13,9 +13,10 @@ from onnx import helper
 from trtbisect.builders.base import Toolchain
 from trtbisect.findings import SavedStage
 from trtbisect.graph.index import Graph
-from trtbisect.report.commands import shell, trtexec_name
+from trtbisect.report.commands import trtexec_name
 from trtbisect.settings import Settings
 from trtbisect.settings.releases import spell_flags
+from trtbisect.system import native
 
 _TEMPLATE = Path(__file__).with_name("templates") / "run.py.txt"
 _BLANKS = ("OUTPUTS: dict[str, str] = {}", "STAGES: list[dict[str, Any]] = []")
@@ -49,7 +50,7 @@ def _stage(saved: SavedStage, graph: Graph, toolchain: Toolchain) -> dict[str, A
     return {
         **common,
         "tensorrt": True,
-        "command": shell([trtexec_name(toolchain.product), *words]),
+        "command": native.command_line([trtexec_name(toolchain.product), *words]),
         "needs_trtexec": bool(_beyond_the_script(settings).flags()),
         "strongly_typed": toolchain.types_strongly(settings),
         "shapes": {shape.name: [list(shape.min), list(shape.opt), list(shape.max)] for shape in settings.shapes},

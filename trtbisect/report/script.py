@@ -1,4 +1,4 @@
-"""Writes repro.py: the worker's own build code in one file, with the settings as data."""
+"""Writes repro.py and build.py: the worker's own build code in one file, with the settings as data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trtbisect.failure.model import STAGES_AFTER_BUILD
 from trtbisect.settings import Settings
 from trtbisect.text import visible
 
-_PARTS = ("standalone", "build", "configure", "network", "crash")
+_PARTS = ("standalone", "build", "configure", "network", "on_linux", "on_windows", "system")
 _RUN_PARTS = ("replay", "execute", "arrays")
 _USAGE = """\
 # Run:  python repro.py [--verbose]
@@ -25,20 +25,31 @@ _USAGE = """\
 def repro_script(settings: Settings, timeout: float | None, summary: str, stage: str = "build") -> str:
     """The script goes at least as far as `stage`."""
     runs, compares = stage in STAGES_AFTER_BUILD, stage == "accuracy"
-    data = worker_settings(settings.with_files(os.path.basename))
-    imports, code = _worker_code(_PARTS + _RUN_PARTS if runs else _PARTS)
     # The fixed lines come first: Python obeys a "coding:" comment in the first two.
     header = ["#!/usr/bin/env python3", "# Reproduces a TensorRT failure. Written by trtbisect.", "#"]
     header += [*map(_comment, summary.splitlines()), "#", _USAGE]
-    constants = [
-        "# Memory pools are in MiB. Anything not listed is at trtexec's default.",
-        f"SETTINGS = {pprint.pformat(data, width=108, sort_dicts=False)}".replace("\n", "\n" + " " * 11),
-        f"TIMEOUT_SECONDS = {float(timeout) if timeout and timeout < float('inf') else None}",
-    ]
     then = ""
     if runs:
         header.append("# Then runs it on inputs.npz" + (", and compares with expected.npz." if compares else "."))
         then = f", lambda *built: replay(*built, compare={compares})"
+    parts = _PARTS + _RUN_PARTS if runs else _PARTS
+    return _script(header, settings.with_files(os.path.basename), timeout, parts, then)
+
+
+def build_script(settings: Settings, model: str, engine: str) -> str:
+    """Both paths may be relative to the script."""
+    header = ["#!/usr/bin/env python3", "# Builds an engine and saves it. Written by trtbisect."]
+    return _script(header, settings, None, _PARTS, f", lambda *built: save_engine(*built, {engine!r}), {model!r}")
+
+
+def _script(header: list[str], settings: Settings, timeout: float | None, parts: tuple[str, ...], then: str) -> str:
+    imports, code = _worker_code(parts)
+    data = pprint.pformat(worker_settings(settings), width=108, sort_dicts=False)
+    constants = [
+        "# Memory pools are in MiB. Anything not listed is at trtexec's default.",
+        f"SETTINGS = {data}".replace("\n", "\n" + " " * 11),
+        f"TIMEOUT_SECONDS = {float(timeout) if timeout and timeout < float('inf') else None}",
+    ]
     sections = ["\n".join(header), "from __future__ import annotations", "\n".join(imports), "\n".join(constants)]
     ending = f'if __name__ == "__main__":\n    reproduce(SETTINGS, TIMEOUT_SECONDS{then})\n'
     return "\n\n".join(sections) + "\n\n\n" + "\n\n\n".join([*code, ending])

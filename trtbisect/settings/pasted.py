@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from trtbisect.errors import InputError
+from trtbisect.system import native
 
 _PROGRAM = r"(?:.*[/\\])?(?P<name>trtexec|tensorrt_rtx|polygraphy)(?:_debug)?(?:\.exe)?"
 _WHOLE_COMMAND = re.compile(r"(?is)(?:trtexec|tensorrt_rtx|\.onnx).*\s--\w|\.onnx\W?\s+-|\bpolygraphy\s+\w+\s")
@@ -83,13 +84,13 @@ def _refuse_other_programs(words: Sequence[str], first_flag: int) -> None:
         flags = ["--fp16"] if options.get("-d") == "16" else []
         flags += [f"--workspace={int(options['-w']) >> 20}"] if options.get("-w", "").isdigit() else []
         raise InputError(
-            f"onnx2trt's commands are not read. For this one, run: {shlex.join(['trtbisect', model, *flags])}"
+            f"onnx2trt's commands are not read. For this one, run: {native.quoted(['trtbisect', model, *flags])}"
         )
     inner = next((at for at, word in enumerate(words) if program_in(word)), 0)
     if programs & {"docker", "podman", "nvidia-docker"} and inner > first_flag:
         raise InputError(
             "this command builds in a container. Give it to --check, with {model} for the model and its folder mounted "
-            f"at the same path. Or install trtbisect there, and run: trtbisect {shlex.join(words[inner:])}"
+            f"at the same path. Or install trtbisect there, and run: trtbisect {native.quoted(words[inner:])}"
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from trtbisect.errors import InputError
 from trtbisect.settings.flag import Dims, ShapeRange, ValueType
+from trtbisect.system import native
 
 POOLS = ("workspace", "dlaSRAM", "dlaLocalDRAM", "dlaGlobalDRAM", "tacticSharedMem")
 TACTIC_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUDNN", "EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
@@ -173,9 +174,8 @@ def _existing_file(text: str) -> str:
 
 def _library(text: str) -> str:
     """A bare name that is not in this folder is looked for where the loader would look."""
-    if "/" not in text and not os.path.isfile(text):
-        system = ["/usr/local/lib", f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib"]
-        folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *system]
+    if not os.path.dirname(text) and not os.path.isfile(text):
+        folders = native.library_folders()
         text = next(filter(os.path.isfile, (os.path.join(folder, text) for folder in folders)), text)
     return _existing_file(text)
 

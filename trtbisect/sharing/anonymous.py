@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from trtbisect.isolate.repro import Repro
 from trtbisect.report.repro_files import save_model
 from trtbisect.settings import Settings
 from trtbisect.sharing.scrub import without_names
+from trtbisect.system import native
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.scheduler import Trials
 from trtbisect.trials.verdict import Target
@@ -118,7 +118,7 @@ def anonymous_diagnosis(diagnosis: Diagnosis, real: Repro, anonymous: Anonymous,
     """What was measured on the real repro and model, less what could tell about them."""
 
     real_flags, neutral_flags = (
-        shlex.join(replace(repro.case.settings, shapes=()).flags()) for repro in (real, anonymous.repro)
+        native.quoted(replace(repro.case.settings, shapes=()).flags()) for repro in (real, anonymous.repro)
     )
 
     def hide(text: str) -> str:

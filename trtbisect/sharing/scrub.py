@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-import pwd
+import platform
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 _USUAL_ROOTS = ("home", "Users", "root", "tmp", "var", "opt", "usr", "mnt", "media", "srv", "data", "workspace")
 _PATH_REST = r"""[^\s'"`:;,()\[\]{}<>|]*"""
@@ -49,13 +51,17 @@ class Scrubber:
         """
         self._names = {found[0] for found in map(re.compile(f"/{_PATH_REST}").match, node_names) if found}
         self._files = sorted(files.items(), key=lambda entry: -len(entry[0]))
-        known = {str(form) for folder in (*folders, Path.home()) for form in (folder.absolute(), folder.resolve())}
+        places = [place for folder in (*folders, Path.home()) for place in (folder.absolute(), folder.resolve())]
+        # A message may turn the backslashes of Windows round, or double them.
+        known = {form for it in places for form in (str(it), it.as_posix(), str(it).replace("\\", "\\\\"))}
         roots = {*_USUAL_ROOTS}
         with suppress(OSError):
             roots.update(os.listdir("/"))
         any_root = r"(?!_src/)[\w.-]+" if every_path else _either(roots)
-        starts = rf"(?:{_either(known - {'/'})})(?![\w.-])|/(?:{any_root})/|~/|[A-Za-z]:\\"
-        self._path = re.compile(rf"(?=[/~]|.:\\)(?:{_PATH_START}|(?<=\\n))(?<!:/)(?!(?<=:)//)(?:{starts}){_PATH_REST}")
+        starts = rf"(?:{_either(known - {'/'})})(?![\w.-])|/(?:{any_root})/|~/|[A-Za-z]:[\\/](?!/)|\\\\[\w.-]+\\"
+        self._path = re.compile(
+            rf"(?=[/~\\]|.:[\\/])(?:{_PATH_START}|(?<=\\n))(?<!:/)(?!(?<=:)//)(?:{starts}){_PATH_REST}"
+        )
         hosts = [host for groups in _REMOTE_HOST.findall(command) for host in groups] + _LOGIN.findall(command)
         logins = [login[0].partition("@")[0] for login in _LOGIN.finditer(command)]
         identities = {**dict.fromkeys([*_users(), *logins], "USER"), **dict.fromkeys([*_hosts(), *hosts], "HOST")}
@@ -99,12 +105,13 @@ def _either(words: Iterable[str]) -> str:
 
 
 def _users() -> list[str]:
-    names = [os.environ.get(variable, "") for variable in ("USER", "LOGNAME", "SUDO_USER")]
-    with suppress(KeyError):  # A container may run under a number that has no account.
-        names.append(pwd.getpwuid(os.getuid()).pw_name)
+    names = [os.environ.get(variable, "") for variable in ("USER", "LOGNAME", "SUDO_USER", "USERNAME")]
+    account = psutil.Process().username().rpartition("\\")[2]
+    if not account.isdigit():  # A container may run under a number that has no account.
+        names.append(account)
     return names
 
 
 def _hosts() -> list[str]:
-    name = os.uname().nodename
-    return [name, name.partition(".")[0], os.environ.get("HOSTNAME", "")]
+    name = platform.node()
+    return [name, name.partition(".")[0], *(os.environ.get(it, "") for it in ("HOSTNAME", "COMPUTERNAME"))]

@@ -138,7 +138,7 @@ def _put_in_place(proven: dict[str, Anonymous], files: dict[str, str], stage: Pa
         "schema_version": _NAMES_SCHEMA,
         "files": {name: path for path, name in files.items()},
         "repros": {
-            str(Path(place, "repro.onnx")): {
+            Path(place, "repro.onnx").as_posix(): {
                 "names": {
                     kind: {neutral: real for real, neutral in names.items()}
                     for kind, names in anonymous.disguised.names.items()

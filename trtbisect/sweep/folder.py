@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from trtbisect.errors import InputError
+from trtbisect.files import try_to_lock
 from trtbisect.sweep.history import History
 
 _HISTORY, _LOCK = "history.sqlite", "sweep.lock"
@@ -25,10 +25,8 @@ def claimed_for_sweep(output: Path) -> Iterator[tuple[History, Path]]:
             raise InputError(f"{output} holds other files; give -o a new or empty folder, or that of an earlier sweep")
         output.mkdir(parents=True, exist_ok=True)
         with (output / _LOCK).open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another sweep is using {output}; wait for it, or choose another with -o") from None
+            if not try_to_lock(lock):
+                raise InputError(f"another sweep is using {output}; wait for it, or choose another with -o")
             with closing(History(output / _HISTORY)) as history:
                 shutil.rmtree(scratch, ignore_errors=True)
                 scratch.mkdir()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trtbisect.errors import InputError
 from trtbisect.settings import FLAGS
@@ -32,6 +32,8 @@ _VERSION = 1
 _TIMEOUT, _BUDGET, _MAX_GROUPS = 1800, 600, 20
 _RESULT_KEYS = ("accuracy", "inputs", "tolerance", "slower")
 _TOP_KEYS = ("version", "models", "exclude", "timeout", "budget", "max_groups", "builders", "configs", "overrides")
+_BACKSLASH_HINT = "In double quotes a backslash starts an escape. Write a path with /, or put it in single quotes."
+_Text = TypeVar("_Text", str, str | None)
 _BUILDER_KEYS = ("python", "trtexec", "ssh", "device", "resources")
 _SELECTORS = ("models", "builders", "configs")
 _OVERRIDE_KEYS = (*_SELECTORS, "flags", "timeout", "skip", "expect_failure", *_RESULT_KEYS)
@@ -73,7 +75,8 @@ def read_manifest(path: Path, output: Path) -> Manifest:
         # Shown as a literal, which brings out a no-break space or a lone backslash.
         number = re.search(r"at line (\d+)", str(error))
         line = shown(text.split("\n")[int(number[1]) - 1]) if number else "its end"
-        raise InputError(f"{path} is not valid TOML: {error}. Correct {line}.") from None
+        hint = f" {_BACKSLASH_HINT}" if "\\\\" in line else ""
+        raise InputError(f"{path} is not valid TOML: {error}. Correct {line}.{hint}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a manifest. Check that it is the right file.") from None
     except InputError as error:
@@ -134,7 +137,7 @@ def _overridden(cell: Cell, override: _Override) -> Cell:
 
 def _result_fields(table: Table, folder: Path) -> dict[str, Any]:
     """Any of the other keys turns `accuracy` on, unless that is given too."""
-    inputs = table.text("inputs")
+    inputs = _path_text(table.text("inputs"))
     given = {
         "inputs": folder / os.path.expanduser(inputs) if inputs else None,
         "tolerance": table.amount("tolerance"),
@@ -147,7 +150,7 @@ def _result_fields(table: Table, folder: Path) -> dict[str, Any]:
 
 
 def _models(top: Table, folder: Path, output: Path, notes: list[str]) -> dict[str, Path]:
-    patterns, excluded = top.texts("models"), top.texts("exclude")
+    patterns, excluded = ([_path_text(text) for text in top.texts(key)] for key in ("models", "exclude"))
     if not patterns:
         raise InputError('it names no models. Add a line such as models = ["zoo/*.onnx"] above the first [table].')
     found, repros = {}, output.resolve() / "repros"
@@ -158,7 +161,7 @@ def _models(top: Table, folder: Path, output: Path, notes: list[str]) -> dict[st
         if not files:
             notes.append(f"No file matches {shown(pattern)}.")
         for file in files:
-            name = os.fsencode(file).decode(errors="backslashreplace")
+            name = os.fsencode(file.replace(os.sep, "/")).decode(errors="backslashreplace")
             if not _matches(name, excluded) and not (folder / file).parent.resolve().is_relative_to(repros):
                 found[name] = folder / file
     if not found:
@@ -169,9 +172,17 @@ def _models(top: Table, folder: Path, output: Path, notes: list[str]) -> dict[st
     return dict(sorted(found.items()))
 
 
+def _path_text(text: _Text) -> _Text:
+    """TOML reads "zoo\\tiny.onnx" with a tab in it, and says nothing."""
+    if text and re.search(r"[\b\t\n\f\r]", text):
+        raise InputError(f"the path {shown(text)} holds a control character. {_BACKSLASH_HINT}")
+    return text
+
+
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(
-        pattern == name or fnmatchcase(name, os.path.expanduser(pattern).removeprefix("./")) for pattern in patterns
+        pattern == name or fnmatchcase(name, os.path.expanduser(pattern).replace(os.sep, "/").removeprefix("./"))
+        for pattern in patterns
     )
 
 
@@ -180,7 +191,9 @@ def _builders(tables: Table, folder: Path) -> list[BuilderSpec]:
     for name in tables.names():
         table = tables.table(name, _BUILDER_KEYS)
         ssh = table.text("ssh")
-        python, trtexec = (_program(table.text(key), None if ssh else folder) for key in ("python", "trtexec"))
+        python, trtexec = (
+            _program(_path_text(table.text(key)), None if ssh else folder) for key in ("python", "trtexec")
+        )
         if python and trtexec:
             raise InputError(f"{table.place} has both python and trtexec. Make them two builders.")
         wanted = table.table("resources")
@@ -194,7 +207,7 @@ def _program(text: str | None, folder: Path | None) -> Path | None:
     if text is None or folder is None:
         return None if text is None else Path(text)
     path = folder / os.path.expanduser(text)
-    return path if "/" in text or path.exists() else Path(text)
+    return path if os.path.dirname(text) or path.exists() else Path(text)
 
 
 def _flags(table: Table, key: str, folder: Path, notes: list[str]) -> tuple[str, ...]:
@@ -220,7 +233,7 @@ def _anchored(flag: str, folder: Path) -> str:
     if not (row and row.names == "files" and value):
         return flag
     path = folder / os.path.expanduser(value)
-    return f"{name}={path}" if "/" in value or row.value is not LIBRARY or path.exists() else flag
+    return f"{name}={path}" if os.path.dirname(value) or row.value is not LIBRARY or path.exists() else flag
 
 
 def _override(table: Table, folder: Path, builders: list[str], configs: list[str], notes: list[str]) -> _Override:

@@ -63,7 +63,7 @@ def reduce_job(job: ReductionJob, jobs: int | None, parcel: Parcel) -> tuple[Gro
         folder = scratch / "repro"
         reduction = reduce_group(replace(job, task=local), folder, jobs)
         files = [path for path in folder.rglob("*") if path.is_file()]
-        return reduction, [(str(path.relative_to(folder)), list(chunks(path))) for path in files]
+        return reduction, [(path.relative_to(folder).as_posix(), list(chunks(path))) for path in files]
 
 
 def close_idle_builders(sweep: str, spec: BuilderSpec | None = None) -> None:

@@ -38,7 +38,9 @@ def prepare(
         return source, notes
     found = _seen_in_onnxruntime(graph, unknown, runtime) if runtime else {}
     if not found:
-        for name, tensor in builder.parsed_tensors(graph.file, source.settings).items():
+        if not (file := graph.file_to_build):
+            (file := graph.store.folder / "untyped.onnx").write_bytes(graph.model.SerializeToString())
+        for name, tensor in builder.parsed_tensors(file, source.settings).items():
             dims = [None if dim < 0 else dim for dim in tensor.dims]
             found[name] = helper.make_tensor_value_info(name, tensor.elem_type, dims)
     model = copied(graph.model)

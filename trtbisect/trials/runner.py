@@ -11,6 +11,7 @@ from typing import Protocol
 
 from trtbisect.builders.base import Builder, Ending, Goal, Outcome, Request, RunFiles, Shortcut
 from trtbisect.errors import RefusedFlag
+from trtbisect.files import remove
 from trtbisect.graph.index import Graph
 from trtbisect.trials.candidate import Built
 from trtbisect.trials.overlap import Overlap
@@ -57,13 +58,15 @@ class TrialRunner:
     def run(self, candidate: Built, how: Conditions, cancel: threading.Event | None = None) -> Trial:
         graph = candidate.graph
         written = graph.store.folder / f"candidate{next(self._serial)}.onnx"
-        model = how.path or graph.file or written
+        model = how.path or graph.file_to_build or written
         request = Request(model, candidate.settings, how.timeout, how.goal, how.verbose, how.fresh)
         request = replace(request, runs=how.runs, timed=bool(how.runs), engine=how.engine)
         if how.shortcut == "early stop":
             request = replace(request, stops_early=True)
         elif how.shortcut == "timing cache":
             request = replace(request, timing_cache=graph.store.folder / "timing.cache")
+
+        started = how.started if graph.file == graph.file_to_build else None
 
         def build() -> Trial:
             check = how.engine_check
@@ -75,7 +78,7 @@ class TrialRunner:
                 written.write_bytes(candidate.content)
             if not how.alone:
                 with self._overlap.join() as had_company:
-                    trial = Trial.of(how.started.result(), graph.names) if how.started else build()
+                    trial = Trial.of(started.result(), graph.names) if started else build()
                 if not (trial.ran_out_of_memory and had_company()):  # Else the others may have taken the memory.
                     return trial
             with self._overlap.alone():
@@ -83,4 +86,4 @@ class TrialRunner:
         except RefusedFlag as refusal:
             return Trial(Outcome(Ending.NO_ANSWER, "setup", "", 0), None, refusal=str(refusal))
         finally:
-            written.unlink(missing_ok=True)
+            remove(written)

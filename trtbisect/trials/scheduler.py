@@ -103,7 +103,7 @@ class Trials:
         self.meter.require_time()
         model = built.graph.store.folder / "parsed.onnx"
         model.write_bytes(built.content)
-        return self.builder.parsed_tensors(built.graph.file or model, built.settings)
+        return self.builder.parsed_tensors(built.graph.file_to_build or model, built.settings)
 
     def forget_earlier_runs(self) -> bool:
         """For when the builder no longer does what they saw. Returns whether any was relied on."""

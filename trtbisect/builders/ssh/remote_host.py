@@ -127,14 +127,14 @@ class _RemoteChild(Child):
             self._host.broken_by = last_line(output.log) or "The connection was closed."
         return replace(output, log=output.log.split(_STARTED, 1)[-1])
 
-    def close(self) -> int:
+    def close(self) -> int | None:
         status = super().close()
         # Ending an ssh does not end its command.
-        if self._may_be_running and (status < 0 or status == _SSH_FAILED):
+        if self._may_be_running and status in (None, _SSH_FAILED):
             self._may_be_running = False
             with contextlib.suppress(Unreachable):
                 self._host.link.run(f': >"$folder/stop{self._number}"; stop {self._mark}')
         return status
 
     def _is_cut_off(self) -> bool:
-        return not 0 <= self.close() < _SSH_FAILED
+        return self.close() in (None, _SSH_FAILED)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
 import importlib.util
 import os
-import struct
 import sys
 
 from .configure import configure_builder, configure_parser, is_strongly_typed, member, members, serialize_plugins
@@ -19,12 +17,12 @@ from .network import (
     set_layer_output_types,
     set_layer_precisions,
 )
+from .system import SYSTEM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-LINE_BUFFERED = 1
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 
 
@@ -37,12 +35,6 @@ def say(line: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def keep_output_in_order() -> None:
-    """Some causes are printed with printf, and a crash would lose them in its buffer."""
-    libc = ctypes.CDLL(None)
-    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, LINE_BUFFERED, ctypes.c_size_t(0))
-
-
 def select_device(index: int) -> None:
     """Must come before anything starts CUDA."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -52,7 +44,7 @@ def select_device(index: int) -> None:
 def cuda_driver() -> Any:
     """The started CUDA driver, or None without a usable GPU."""
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda = ctypes.CDLL(SYSTEM.cuda_library)
     except OSError:
         return None
     return cuda if cuda.cuInit(0) == 0 else None
@@ -65,40 +57,6 @@ def compute_capability(device: int) -> int:
         cuda.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
         cuda.cuDeviceGetAttribute(ctypes.byref(minor), CAPABILITY_MINOR, device)
     return major.value * 10 + minor.value
-
-
-def mapped_files() -> list[str]:
-    with open("/proc/self/maps", errors="replace") as maps:
-        return sorted({line[line.index("/") :].rstrip("\n") for line in maps if "/" in line})
-
-
-def alias_library(path: str, name: str) -> None:
-    """Makes a loaded library answer to another name, by loading an empty one of that name that depends on it.
-
-    At its first plugin TensorRT-RTX's parser opens libtensorrt_rtx.so, and aborts: the wheels lack that link.
-    """
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(name)
-        return
-    with open(path, "rb") as library:
-        identity = library.read(24)  # The ELF class, type, machine and version.
-    strings = b"\0" + os.fsencode(name) + b"\0" + os.fsencode(path) + b"\0"
-    dynamic_at, symbols_at, strings_at = 232, 328, 352
-    size = strings_at + len(strings)
-    parts = [
-        identity + struct.pack("<QQQIHHHHHH", 0, 64, 0, 0, 64, 56, 3, 0, 0, 0),
-        struct.pack("<II6Q", 1, 6, 0, 0, 0, size, size, 1 << 16),  # PT_LOAD
-        struct.pack("<II6Q", 2, 6, dynamic_at, dynamic_at, dynamic_at, 96, 96, 8),  # PT_DYNAMIC
-        struct.pack("<II6Q", 0x6474E551, 6, 0, 0, 0, 0, 0, 16),  # PT_GNU_STACK
-        # DT_SONAME, DT_NEEDED, DT_STRTAB, DT_STRSZ, DT_SYMTAB and the end.
-        struct.pack("<12Q", 14, 1, 1, len(name) + 2, 5, strings_at, 10, len(strings), 6, symbols_at, 0, 0),
-        bytes(strings_at - symbols_at) + strings,
-    ]
-    import tempfile  # Slow to import, and rarely needed.
-
-    with tempfile.NamedTemporaryFile(buffering=0) as alias:
-        alias.write(b"".join(parts))
-        ctypes.CDLL(alias.name)
 
 
 def import_tensorrt() -> tuple[Any, list[str]]:
@@ -117,7 +75,7 @@ def import_tensorrt() -> tuple[Any, list[str]]:
         else:
             return trt, passed_over
     if passed_over:
-        raise SetupError("; ".join(passed_over) + ". Reinstall it, or add its libraries to LD_LIBRARY_PATH.")
+        raise SetupError("; ".join(passed_over) + f". Reinstall it, or add its libraries to {SYSTEM.library_path}.")
     raise SetupError(
         f"No TensorRT in {sys.executable}. Run `pip install tensorrt` (or tensorrt-rtx, which needs no GPU), "
         "or use an interpreter that has it."
@@ -161,20 +119,13 @@ class Session:
                     self._plugins.add(path)
 
     def _open_library(self, path: str) -> None:
-        # Under trtexec a plugin sees TensorRT's symbols and binds lazily; ctypes.CDLL gives it neither.
-        for library in mapped_files():
-            if os.path.basename(library).startswith(("libnvinfer.so", "libtensorrt_rtx.so")):
-                ctypes.CDLL(library, os.RTLD_GLOBAL)
-            if os.path.basename(library).startswith("libtensorrt_rtx.so."):
-                alias_library(library, "libtensorrt_rtx.so")
-        libc = ctypes.CDLL(None)
-        dlopen, dlerror = libc.dlopen, libc.dlerror
-        dlopen.restype, dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
-        if not dlopen(os.fsencode(path), os.RTLD_LAZY):
+        try:
+            SYSTEM.load_plugin(path)
+        except OSError as error:
             raise SetupError(
-                f"The plugin {path} does not load: {os.fsdecode(dlerror())}. Build it against "
-                f"{self.trt.__name__} {self.trt.__version__}, and add what it needs to LD_LIBRARY_PATH."
-            )
+                f"The plugin {path} does not load: {error}. Build it against "
+                f"{self.trt.__name__} {self.trt.__version__}, and add what it needs to {SYSTEM.library_path}."
+            ) from None
 
     def _register_library(self, path: str) -> None:
         self._open_library(path)
@@ -198,7 +149,8 @@ class Session:
             config = self.builder.create_builder_config()
             configure_builder(self.trt, config, settings)
             parser.set_builder_config(config)
-        parsed = parser.parse_from_file(os.fsencode(model))
+        with SYSTEM.name_for_the_parser(model) as name:
+            parsed = parser.parse_from_file(name)
         for index in range(parser.num_errors):
             say(f"[E] {parser.get_error(index)}")
         return network, parser, parsed

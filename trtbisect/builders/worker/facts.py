@@ -7,17 +7,28 @@ import os
 import re
 import sys
 
-from .build import Session, compute_capability, cuda_driver, mapped_files
+from .build import Session, compute_capability, cuda_driver
 from .configure import COMPATIBILITY_LEVELS, POOLS, always_strongly_typed, members, preview_features
+from .system import SYSTEM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 NVIDIA_LIBRARIES = (
-    *("libnvinfer", "libnvonnx", "libtensorrt", "libmyelin", "libnvrtc", "libnvdla"),
-    *("libcuda", "libcudnn", "libcublas", "libcudla"),
+    "nvinfer",
+    "nvonnx",
+    "tensorrt",
+    "myelin",
+    "nvrtc",
+    "nvdla",
+    "cuda",
+    "nvcuda",
+    "cudnn",
+    "cublas",
+    "cudla",
 )
+LIBRARY_FILE = re.compile(r"lib(.+?)\.so(?:\..*)?|(.+?)(?:64)?(?:_\d+)*\.dll", re.IGNORECASE)
 SETTING_OWNERS = (
     *("BuilderFlag", "IBuilderConfig", "IPluginRegistry", "NetworkDefinitionCreationFlag"),
     *("OnnxParserFlag", "EngineCapability", "INetworkDefinition", "IAttention"),
@@ -48,7 +59,7 @@ def gpus() -> list[dict[str, Any]]:
 
 def describe(session: Session) -> dict[str, Any]:
     trt, config = session.trt, session.builder.create_builder_config()
-    libraries = [path for path in mapped_files() if os.path.basename(path).startswith(NVIDIA_LIBRARIES)]
+    libraries = [path for path in SYSTEM.loaded_files() if library_name(path).startswith(NVIDIA_LIBRARIES)]
     sources = config.get_tactic_sources()
     pools = members(trt, "MemoryPoolType") or ["WORKSPACE"]
     levels = members(trt, "HardwareCompatibilityLevel")
@@ -62,7 +73,7 @@ def describe(session: Session) -> dict[str, Any]:
         "driver_cuda": driver_cuda(),
         "needed_cuda": needed_cuda(trt, libraries),
         "cudnn": cudnn_version(libraries),
-        "library_version": library_version(loaded(libraries, "libnvinfer.so")),
+        "library_version": library_version(loaded(libraries, "nvinfer")),
         "tactic_sources": {name: bool(sources >> int(bit) & 1) for name, bit in members(trt, "TacticSource").items()},
         "previews": {name: config.get_preview_feature(feature) for name, feature in preview_features(trt).items()},
         "pools": [pool for pool, name in POOLS.items() if name in pools],
@@ -73,8 +84,14 @@ def describe(session: Session) -> dict[str, Any]:
     }
 
 
-def loaded(libraries: list[str], prefix: str) -> Any:
-    paths = [path for path in libraries if os.path.basename(path).startswith(prefix) and os.path.exists(path)]
+def library_name(path: str) -> str:
+    """Such as "cudnn", for libcudnn.so.9 and for cudnn64_9.dll. Empty for any other sort of file."""
+    found = LIBRARY_FILE.fullmatch(os.path.basename(path))
+    return (found[1] or found[2]).lower() if found else ""
+
+
+def loaded(libraries: list[str], name: str) -> Any:
+    paths = [path for path in libraries if library_name(path) == name and os.path.exists(path)]
     return ctypes.CDLL(paths[0]) if paths else None
 
 
@@ -85,7 +102,7 @@ def driver_cuda() -> list[int] | None:
 
 def needed_cuda(trt: Any, libraries: list[str]) -> list[int] | None:
     """The CUDA runtime is linked in. On 8.x cuBLAS knows its version; later, the wheel's name has the major."""
-    cublas = loaded(libraries, "libcublas.so")
+    cublas = loaded(libraries, "cublas")
     if hasattr(cublas, "cublasGetCudartVersion"):
         return cuda_version(cublas.cublasGetCudartVersion())
     majors = set(installed_beside(trt.__file__, trt.__name__ + r"_cu(\d+)_libs-.*"))
@@ -99,16 +116,15 @@ def cuda_version(number: int) -> list[int]:
 def cudnn_version(libraries: list[str]) -> str | None:
     """From file names: where cuDNN is half installed, cudnnGetVersion aborts the process."""
     for path in libraries:
-        name = os.path.basename(path)
-        if name.startswith("libcudnn.so."):
+        if library_name(path) == "cudnn" and (in_name := re.search(r"(?:\.so\.|64_)(\d+(?:\.\d+)*)[^/\\]*$", path)):
             wheels = installed_beside(path, r"nvidia_cudnn_cu\d+-(.+)\.dist-info")
-            return wheels[0] if wheels else name[len("libcudnn.so.") :]
+            return wheels[0] if wheels else in_name[1]
     return None
 
 
 def installed_beside(path: str, pattern: str) -> list[str]:
     """The pattern's group in each matching entry of the site-packages folder that holds the path."""
-    start, folder, _ = path.rpartition("-packages/")
+    start, folder, _ = path.rpartition("-packages" + os.sep)
     names = os.listdir(start + folder) if folder else []
     return [match[1] for match in map(re.compile(pattern).fullmatch, names) if match]
 
@@ -124,7 +140,7 @@ def dotted_version(number: int) -> str:
 
 def driver_version() -> str | None:
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        nvml = ctypes.CDLL(SYSTEM.nvml_library)
     except OSError:
         return None
     if nvml.nvmlInit_v2():

@@ -5,15 +5,14 @@ Arguments: the token, the GPU's index or "any", and "describe" if the first repl
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import sys
 
 from . import facts
-from .build import Session, SetupError, import_tensorrt, keep_output_in_order, say, select_device
-from .crash import report_crashes
+from .build import Session, SetupError, import_tensorrt, say, select_device
 from .network import network_inputs, network_layers
+from .system import SYSTEM
 from .timings import CachingSession
 
 TYPE_CHECKING = False
@@ -38,14 +37,13 @@ ONNX_TYPES = {
 
 def main() -> None:
     token, device, *describe = sys.argv[1:]
-    libc = ctypes.CDLL(None)
 
     def reply(**message: object) -> None:
-        libc.fflush(None)
-        say(token + json.dumps({**message, "resident_mib": resident_mib()}))
+        SYSTEM.flush_output()
+        say(token + json.dumps({**message, "resident_mib": SYSTEM.resident_mib()}))
 
-    keep_output_in_order()
-    report_crashes(allow_core_dump=False)
+    SYSTEM.keep_output_in_order()
+    SYSTEM.report_crashes(allow_core_dump=False)
     # A plugin that reads stdin must not eat a request.
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -125,8 +123,3 @@ def tensor_types(network: Any) -> dict[str, tuple[int, list[int]]]:
         except (KeyError, ValueError):  # A type that ONNX lacks, or the rank of -1 that follows an error.
             continue
     return types
-
-
-def resident_mib() -> int:
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20

@@ -8,23 +8,23 @@ import signal
 import sys
 import threading
 
-from .build import Session, SetupError, import_tensorrt, keep_output_in_order, say, select_device
-from .crash import report_crashes
+from .build import Session, SetupError, import_tensorrt, say, select_device
+from .system import SYSTEM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 
-def reproduce(settings: dict[str, Any], timeout: float | None, then: Any = None) -> None:
+def reproduce(settings: dict[str, Any], timeout: float | None, then: Any = None, model: str = "repro.onnx") -> None:
     """`then` goes on from the built engine, and says whether all went well."""
-    arguments = argparse.ArgumentParser(description="Builds repro.onnx, and exits 0 only if nothing fails.")
+    arguments = argparse.ArgumentParser(description=f"Builds {model}, and exits 0 only if nothing fails.")
     arguments.add_argument("--verbose", action="store_true", help="print TensorRT's verbose log")
     verbose = arguments.parse_args().verbose
     folder = os.path.dirname(os.path.abspath(__file__))
     settings = with_files_from(folder, settings)
-    keep_output_in_order()
-    report_crashes(allow_core_dump=True)
+    SYSTEM.keep_output_in_order()
+    SYSTEM.report_crashes(allow_core_dump=True)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for the build to end.
     if settings.get("device"):
         select_device(settings["device"])
@@ -39,7 +39,7 @@ def reproduce(settings: dict[str, Any], timeout: float | None, then: Any = None)
     if timeout:
         stop_after(timeout)
     try:
-        engine = session.build(os.path.join(folder, "repro.onnx"), settings)
+        engine = session.build(os.path.join(folder, model), settings)
     except Exception as error:
         say(f"[E] {type(error).__name__}: {error}")
         engine = None
@@ -53,6 +53,13 @@ def reproduce(settings: dict[str, Any], timeout: float | None, then: Any = None)
         say(f"[E] {type(error).__name__}: {error}")
         passed = False
     os._exit(0 if passed else 1)
+
+
+def save_engine(session: Session, engine: Any, settings: dict[str, Any], folder: str, name: str) -> bool:
+    with open(os.path.join(folder, name), "wb") as file:
+        file.write(engine)
+    say(f"trtbisect: saved it as {file.name}")
+    return True
 
 
 def with_files_from(folder: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -74,4 +81,4 @@ def stop_after(seconds: float) -> None:
         os._exit(124)
 
     threading.Timer(seconds, stop).start()
-    signal.setitimer(signal.ITIMER_REAL, seconds + 5)  # For a hang that keeps every Python thread from running.
+    SYSTEM.end_after(seconds + 5)  # For a hang that keeps every Python thread from running.

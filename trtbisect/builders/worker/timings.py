@@ -20,7 +20,7 @@ class CachingSession(Session):
         path, stored = self.timing_cache, b""
         if path is None:
             return super().serialize(network, config)
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
             stored = file.read()
         cache = config.create_timing_cache(stored)
         config.set_timing_cache(cache, False)

@@ -120,6 +120,11 @@ def percent(share: float) -> str:
     return f"{rounded:,.12f}".rstrip("0").rstrip(".") + "%"
 
 
+def part_in_percent(share: float) -> str:
+    """Never rounded up to the whole."""
+    return "over 99%" if 0.99 < share < 1 else percent(share)
+
+
 def short_number(value: float) -> str:
     """Such as "3,001" or "4.5e8"."""
     if 100 <= value < 1e6:

@@ -16,7 +16,7 @@ from trtbisect.failure.model import AT_FAULT
 from trtbisect.files import Json
 from trtbisect.settings.parse import Recipient, parse_flags
 from trtbisect.system import native
-from trtbisect.text import clipped, counted, listed, percent
+from trtbisect.text import clipped, counted, listed, part_in_percent
 
 _MOST_NAMES = 4
 _LONGEST_CAUSE = 240
@@ -117,7 +117,7 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         if stage["needs"]:
             yield "Needs", stage["needs"]
     if fix["status"] == "split":
-        yield "Split", f"{percent(fix['share_in_tensorrt'])} of the work stays in TensorRT."
+        yield "Split", f"TensorRT does {part_in_percent(fix['share_in_tensorrt'])} of the work."
         yield "Run", native.command_line(["python", str(folder / "run.py"), "IN.npz", "OUT.npz"])
     for obstacle in fix["remaining"]:
         names = f": {listed(obstacle['nodes'], _MOST_NAMES)}" if obstacle["nodes"] else ""

@@ -10,7 +10,7 @@ from trtbisect.graph.protos import all_nodes
 from trtbisect.graph.work import operations
 from trtbisect.results.measure import Comparison
 from trtbisect.rewrites.tools.tensor_types import MICROSOFT
-from trtbisect.text import counted, listed, percent
+from trtbisect.text import counted, listed, part_in_percent, percent
 from trtbisect.trials.runtime import Runtime
 
 _LEAST_SHARE = 1 / 3
@@ -42,7 +42,7 @@ def split_offer(pieces: Sequence[Piece], comparison: Comparison, runtime: Runtim
         return f"A split is not advised: only {percent(share)} of the work would stay in TensorRT.", False
     left = counted(sum(piece.case.graph.node_count for piece in pieces if not piece.in_tensorrt), "node")
     engines = counted(sum(piece.in_tensorrt for piece in pieces), "TensorRT stage")
-    offer = f"--split leaves {left} to onnxruntime, and {percent(share)} of the work builds in {engines}."
+    offer = f"--split leaves {left} to onnxruntime, and {part_in_percent(share)} of the work builds in {engines}."
     if needs := [sentence for piece in pieces if (sentence := needs_of(piece, runtime))]:
         return f"{offer} But {needs[0]}", False
     if comparison.passed is None:

@@ -106,19 +106,31 @@ def test_uncorrected_errors_are_a_fault_only_when_no_sound_card_is_left(nvml):
 def test_findings_name_what_looks_wrong(nvml):
     memory = SimpleNamespace(free=200 << 20, total=8192 << 20)
     nvml({"Name": "Card", "MemoryInfo": memory, "MemClkVfOffset": 900, "CurrentClocksThrottleReasons": 0x45}, {})
-    libraries = ("/a/libcublas.so.11", "/b/libcublas.so.12", "/a/libcublasLt.so.11")
-    text = "\n".join(machine_findings(Toolchain("TensorRT", "8.5", ("python",), python="3.8", libraries=libraries)))
+    text = "\n".join(machine_findings(Toolchain("TensorRT", "8.5", ("python",), python="3.8")))
     for phrase in (
         "only 200 MiB free",
         "memory by 900 MHz",
         "slowed by heat.",
         "GPU 1 does not answer",
         "CUDA_VISIBLE_DEVICES",
-        "libcublas is loaded more than once: /a/libcublas.so.11 and /b/libcublas.so.12.",
         "Driver 460.1, for CUDA up to 11.2.",
         "GPU 0: Card, 200 of 8,192 MiB free.",
     ):
         assert phrase in text
+
+
+@pytest.mark.parametrize(
+    "libraries",
+    [
+        ("/a/libcublas.so.11", "/b/libcublas.so.12", "/a/libcublasLt.so.11"),
+        ("C:/a/cublas64_11.dll", "C:/b/cublas64_12.dll", "C:/a/cublasLt64_11.dll"),
+    ],
+)
+def test_two_copies_of_a_library_are_named(libraries):
+    findings = machine_findings(Toolchain("TensorRT", "8.5", ("python",), python="3.8", libraries=libraries))
+    assert [finding for finding in findings if "more than once" in finding] == [
+        f"cublas is loaded more than once: {libraries[0]} and {libraries[1]}. Keep one on LD_LIBRARY_PATH."
+    ]
 
 
 def test_findings_need_neither_nvml_nor_tensorrt(monkeypatch):

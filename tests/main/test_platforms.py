@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from trtbisect.explain import explain_log
+from trtbisect.failure.identity import identity
+from trtbisect.failure.reader import read_failure
 from trtbisect.system import linux, windows_shell
 
 
@@ -58,3 +60,10 @@ def test_a_backslash_in_a_manifest_is_explained(pattern, trtbisect, tmp_path):
     (tmp_path / "sweep.toml").write_text(f'models = ["{pattern}"]\n')
     ran = trtbisect("sweep", "sweep.toml")
     assert (ran.code, "put it in single quotes" in ran.err) == (2, True)
+
+
+def test_a_failure_has_one_identity_on_both_platforms():
+    error = "[E] IBuilder::build: Error Code 4: API Usage Error (K exceeds the maximum value allowed. In {} at {}:10)"
+    on_linux = error.format("check", "/_src/shapes/analyzer.cpp")
+    on_windows = error.format("nvinfer1::`anonymous-namespace'::Analyzer::check", "C:\\_src\\shapes\\analyzer.cpp")
+    assert identity(read_failure(on_linux)) == identity(read_failure(on_windows))

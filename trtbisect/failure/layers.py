@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 
 FOREIGN_START, FOREIGN_END = "{ForeignNode[", "]}"
-SOURCE_TAIL = re.compile(r"\sIn [\w~:<>()]{1,120} at [^\s:]{0,2}:?[^\s:]{1,200}:\d{1,6}")
-"""Where newer releases say which function raised the error."""
+SOURCE_TAIL = re.compile(r"\sIn [\w~:<>(),`'-]{1,300}(?: \(\))? at [^\s:]{0,2}:?[^\s:]{1,200}:\d{1,6}")
+"""Where newer releases say which function raised the error. On Windows it has its namespaces."""
 
 _MOST_SUSPECTS = 40
 _NO_IMPLEMENTATION = re.compile(r"[Cc]ould not find any implementation for node ?(.+)")

@@ -31,20 +31,28 @@ test_environments() {
 
 # The tests open pages in a browser, compile a plugin, make TLS certificates and log in to an sshd of their own.
 test_programs() {
-    local missing=() as_root=()
+    local missing=()
     command -v chromium chromium-browser google-chrome >/dev/null || missing+=(chromium)
     for program in g++ openssl busybox; do
         command -v $program >/dev/null || missing+=("$program")
     done
     command -v ssh >/dev/null || missing+=(openssh-client)
     [ -x /usr/sbin/sshd ] || missing+=(openssh-server)
-    [ ${#missing[@]} -eq 0 ] && return
+    [ ${#missing[@]} -eq 0 ] || install_packages "${missing[@]}"
+}
+
+windows_programs() {
+    [ -x /usr/lib/wine/wine64 ] || install_packages wine wine64
+}
+
+install_packages() {
+    local as_root=()
     if ! command -v apt-get >/dev/null; then
-        echo "The tests need these programs; install them first: ${missing[*]}" >&2
+        echo "The tests need these programs; install them first: $*" >&2
         return 1
     fi
-    echo "Installing with apt-get: ${missing[*]}" >&2
+    echo "Installing with apt-get: $*" >&2
     [ "$(id -u)" -eq 0 ] || as_root=(sudo)
     "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }

@@ -1,5 +1,6 @@
 """These tests use the installed wheel, on Windows or under Wine: `python -m scripts.test_windows`."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -75,7 +76,6 @@ def wait_until():
 @pytest.fixture
 def new_processes():
     """The Python processes that have started since the test did. Wine cannot tell a process's name."""
-    before = set(psutil.pids())
 
     def is_python(process):
         try:
@@ -83,4 +83,12 @@ def new_processes():
         except (psutil.Error, OSError, IndexError):
             return False
 
-    return lambda: [it for it in psutil.process_iter() if it.pid not in before and is_python(it)]
+    def running():
+        psutil.process_iter.cache_clear()  # Wine soon gives an ended process's number to a new one.
+        return set(filter(is_python, psutil.process_iter()))
+
+    before = running()
+    yield lambda: list(running() - before)
+    for left in running() - before:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            left.kill()

@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parent.parent
 _RTX = re.findall(r"newest_rtx=(\S+)", (ROOT / "scripts/setup.sh").read_text())[0]
 _WINE = Path("/usr/lib/wine/wine64")
 _HOME = ROOT / ".envs/windows"
+_MICROSOFT_RUNTIME = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,concrt140,vcruntime140,vcruntime140_1"
+"""It comes with Python. NumPy needs its C library, and with that, Wine's C++ library crashes when it prints."""
 _PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
@@ -78,6 +80,5 @@ def _under_wine(wheel: Path) -> WindowsPython:
         quiet = subprocess.DEVNULL
         subprocess.run([_WINE, "winecfg", "-v", "win10"], env=os.environ | variables, stderr=quiet, check=True)
         stamp.touch()
-    # NumPy needs the C runtime that comes with Python.
-    overrides = {"WINEDLLOVERRIDES": "ucrtbase=n,b"}
+    overrides = {"WINEDLLOVERRIDES": f"{_MICROSOFT_RUNTIME}=n,b"}
     return WindowsPython((str(_WINE), str(_HOME / "python/python.exe")), variables | overrides)

@@ -8,7 +8,6 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
-import psutil
 import pytest
 
 from trtbisect.builders.process import Commands
@@ -33,13 +32,6 @@ def started(*arguments):
 def behind(launcher, new_processes):
     """In a virtual environment, python.exe only starts the real one."""
     return next(process for process in new_processes() if process.ppid() == launcher.pid)
-
-
-def is_busy(process):
-    try:
-        return sum(process.cpu_times()[:2]) > 6
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.short
@@ -76,7 +68,9 @@ def press_ctrl_c(pid):
 
 def test_ctrl_c_ends_a_build_that_hangs(kernel, new_processes, wait_until):
     driver = started(kernel("gru_final_state"), "--timeout=600")
-    wait_until(lambda: any(map(is_busy, new_processes())))
+    driver.stdout.readline()
+    with pytest.raises(subprocess.TimeoutExpired):  # Wine cannot tell whether another process is busy.
+        driver.wait(timeout=8)
     press_ctrl_c(behind(driver, new_processes).pid)
     text, _ = driver.communicate(timeout=60)
     assert (driver.returncode, b"Interrupted" in text) == (130, True), text

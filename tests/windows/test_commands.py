@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -46,10 +47,31 @@ def test_the_demo(trtbisect):
 def test_a_segfault_has_its_code_and_its_module(trtbisect, kernel):
     ran = trtbisect(kernel("reshape_into_loop", "сеть.onnx"), "--no-workarounds", "-o", "out")
     assert (ran.code, ran.report["repro"]["nodes"], ran.report["failure"]["kind"]) == (0, 2, "crash")
+    assert ran.report["at_fault"] == "tensorrt"
     cause = ran.report["failure"]["cause"]
     assert re.fullmatch(r"SIGSEGV \(exception 0xC0000005\) at tensorrt_rtx_\w+\.dll\+0x\w+", cause)
     alone = subprocess.run([sys.executable, "out/repro.py"], capture_output=True, text=True)
     assert (alone.returncode, cause.partition(" at ")[2] in alone.stderr) == (0xC0000005, True)
+
+
+@pytest.mark.short
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine without an NVIDIA driver")
+def test_a_crash_that_comes_from_the_missing_driver_is_no_bug_to_report(trtbisect):
+    ports = "(float[1,1,8,8] x, float[2,4] boxes, int64[2] at) => (float[2,1,1,1] y)"
+    saved(f"g {ports} {{ y = RoiAlign<sampling_ratio=2>(x, boxes, at) }}")
+    ran = trtbisect("model.onnx", "--no-workarounds", "-o", "out")
+    assert (ran.report["failure"]["kind"], ran.report["at_fault"]) == ("crash", "unknown")
+    assert "probably comes from the missing GPU" in ran.report["next_step"]
+    assert trtbisect("fix", "model.onnx", "-o", "fixed").code == 0
+    assert not Path("fixed/bugs").exists()
+
+
+@pytest.mark.short
+def test_an_error_in_onnxruntime_is_read_although_it_prints_in_utf16(trtbisect):
+    saved("g (float[4] x, int64[1] at) => (float[1] y) { y = GatherElements(x, at) }")
+    np.savez("in.npz", x=normal(4), at=np.array([9]))
+    ran = trtbisect("fix", "model.onnx", "--load-inputs", "in.npz", "-o", "out")
+    assert "Out of range value in index tensor" in " ".join(ran.text.split())
 
 
 def test_a_hang(trtbisect, kernel, new_processes):

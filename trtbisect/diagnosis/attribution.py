@@ -45,7 +45,8 @@ def attribute(
         mend = "Mend it where the model is exported." + " `trtbisect fix` mends mismatched types." * points_to_fix
         return Attribution("model", f"The model is invalid ONNX: {graph.checker_error}\n{mend}")
     if may_need_a_gpu(failure, toolchain):
-        caveat = "This CUDA error probably comes from the missing GPU, so the model may build on a machine with one."
+        what = "crash" if failure.kind == "crash" else "CUDA error"
+        caveat = f"This {what} probably comes from the missing GPU, so the model may build on a machine with one."
         return Attribution("unknown", f"{caveat} Try that before you report it.")
     if fails_any_model and failure.kind not in ("crash", "cuda-fault"):
         flags = " ".join(replace(repro.settings, shapes=()).flags())
@@ -61,7 +62,9 @@ def attribute(
 
 
 def may_need_a_gpu(failure: Failure, toolchain: Toolchain) -> bool:
-    return bool(toolchain.python and not toolchain.gpus and _CUDA.search(failure.cause))
+    # Without a driver, the parser crashes on Windows where it logs a CUDA error on Linux.
+    hides_a_cuda_error = failure.on_windows and (failure.kind, failure.stage) == ("crash", "parse")
+    return bool(toolchain.python and not toolchain.gpus and (hides_a_cuda_error or _CUDA.search(failure.cause)))
 
 
 def _for_sizes(whole: Candidate, points_to_fix: bool) -> Attribution:

@@ -22,6 +22,7 @@ from trtbisect.trials.candidate import Candidate
 
 NO_HALF_PRECISION = "Changed the precision to fp32, with TF32 off: no engine with half precision gave right results."
 _OUT_OF_RANGE = ("overflow", "underflow")
+_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ def accuracy_step(
     cause = f"All in {precision}: {choice.before.sentence()}"
     step = FixStep("\n".join(lines), cause, named_nodes(before.graph, choice.keys), True, cure="fp32_for_results")
     return AccuracyStep(before, after, choice, reasons, step, why_in_fp32(groups[0], precision))
+
+
+def stricter_step(case: Candidate, judge: Judge, deliver: Deliver, toolchain: Toolchain) -> AccuracyStep | None:
+    """For an engine that rounds more than the CPU foretold."""
+    return accuracy_step(case, judge.with_sums_in_fp16(), deliver, toolchain, _MARGIN)
 
 
 def all_in_fp32(case: Candidate) -> Candidate:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trtbisect.fixes.accuracy import NO_HALF_PRECISION, AccuracyStep, accuracy_step, all_in_fp32
+from trtbisect.fixes.accuracy import NO_HALF_PRECISION, AccuracyStep, accuracy_step, all_in_fp32, stricter_step
 from trtbisect.graph.cut import cut
 from trtbisect.graph.locality import Locality
 from trtbisect.graph.precision import lowered_keys
@@ -22,7 +22,6 @@ _SAME_ERROR = 1 / 4
 """The CPU shows the engine's error if it shows this much of it."""
 _MOST_PLACES = 3
 _NEIGHBOURS = 4
-_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class RoundingFault:
         if uses_tf32(case) and any(map(self.found.choice.nodes.is_product, self.found.choice.keys)):
             case, suffix = case.with_settings(replace(case.settings, no_tf32=True)), " Turned off TF32."
             yield description + suffix, case
-        closer = accuracy_step(case, self.judge, lambda it: [trials.lowered(it)], trials.toolchain, _MARGIN)
+        closer = stricter_step(case, self.judge, lambda it: [trials.lowered(it)], trials.toolchain)
         if closer and closer.step:
             yield " ".join([description + suffix, "Besides:", *closer.step.description.splitlines()]), closer.after
         yield NO_HALF_PRECISION, all_in_fp32(self.found.before)

@@ -9,7 +9,7 @@ from operator import and_
 
 from trtbisect.errors import InputError
 from trtbisect.findings import FixStep
-from trtbisect.fixes.accuracy import NO_HALF_PRECISION, AccuracyStep, accuracy_step, all_in_fp32
+from trtbisect.fixes.accuracy import NO_HALF_PRECISION, AccuracyStep, all_in_fp32, stricter_step
 from trtbisect.fixes.fault import FailedBuild
 from trtbisect.fixes.staging import Staging
 from trtbisect.results.engine_chain import EngineChain
@@ -23,7 +23,6 @@ from trtbisect.trials.verdict import ANY_FAILURE
 
 ROUNDING_AT_MOST = 10
 """Times the tolerance. A larger error is not looked for in the rounding."""
-_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def finer_cases(whole: Candidate, judge: Judge, staging: Staging, wrong: Compari
         description = "Turned off TF32, which rounds the matrix products that are in fp32."
         steps.append(FixStep(description, cause, [], True, cure="no_tf32"))
         yield FinerCase(whole, steps)
-    if rounds(stages) and (found := accuracy_step(whole, judge, staging.stages, toolchain, _MARGIN)) and found.step:
+    if rounds(stages) and (found := stricter_step(whole, judge, staging.stages, toolchain)) and found.step:
         step = replace(found.step, cause=cause)
         yield FinerCase(found.after, [*steps, step], found)
     if rounds(stages):

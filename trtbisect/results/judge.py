@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,6 +50,13 @@ class Judge:
         self.own = [Sample(inputs, is_own=True) for inputs in given]
         self._inputs, self._held_bytes = VariedInputs(original.graph, runtime), 0
         self._seeded: dict[bool, list[Sample]] = {}
+        self._sums_in_fp16 = False
+
+    def with_sums_in_fp16(self) -> Judge:
+        """It takes every matrix product in fp16 to add up in fp16 too. This one does so only under the fp16 flag."""
+        judge = copy.copy(self)
+        judge._sums_in_fp16 = True
+        return judge
 
     def tolerance(self, stages: Sequence[Built] = (), on_engine: bool = False) -> float:
         """For the report. An output that depends on a narrower tensor has a larger one."""
@@ -113,7 +121,7 @@ class Judge:
         if any(stage.settings.int8 and not is_quantized(stage.graph) for stage in stages):
             yield from (Comparison(reason=_INT8) for _ in samples)
             return
-        graphs = [rounded(at_its_narrowest(stage)) for stage in stages]
+        graphs = [rounded(at_its_narrowest(stage), self._sums_in_fp16 or stage.settings.fp16) for stage in stages]
         picks = self.picks_in(graphs) if rounds(stages) else []
         graphs = [with_picks_overruled(graph, picks) for graph in graphs]
         for sample in samples:

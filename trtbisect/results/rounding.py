@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from trtbisect.graph.bodies import inline_functions
 from trtbisect.graph.index import Graph
 from trtbisect.graph.precision import HALVES
 from trtbisect.graph.protos import all_graphs, all_nodes, bodies, copied, is_op, names_read, remove_where, unused_name
-from trtbisect.graph.work import MOVING
+from trtbisect.graph.work import MOVING, elements, operations
+
+_TERMS_PER_STEP = 16
+"""A tensor core adds so many products at once."""
+_DIGITS_BEYOND_FP16 = 13
+"""Of fp32, in bits."""
 
 
 def has_halves(graph: Graph) -> bool:
     return any(fact.elem_type in HALVES for fact in graph.facts.values())
 
 
-def rounded(graph: Graph) -> Graph:
+def rounded(graph: Graph, sums_too: bool = False) -> Graph:
     """Computes each node in fp32, and rounds each result to the type that it has in the model.
 
     Every tensor keeps its name, and holds its rounded value in fp32. So do the inputs and outputs.
+    With `sums_too`, a matrix product in fp16 also loses the digits that a running sum in fp16 would lose.
     """
-    return _Emulation(graph, rounds=True, exact=set()).run()
+    return _Emulation(graph, rounds=True, exact=set(), rounds_sums=sums_too).run()
 
 
 def unrounded(graph: Graph, rewritten_from: Graph | None = None) -> Graph:
@@ -36,9 +44,10 @@ def _casts(graph: Graph) -> set[str]:
 
 
 class _Emulation:
-    def __init__(self, graph: Graph, rounds: bool, exact: set[str]) -> None:
+    def __init__(self, graph: Graph, rounds: bool, exact: set[str], rounds_sums: bool = False) -> None:
         """`exact` has the results of the Casts that do not round."""
         self._graph, self._rounds = (graph.model.functions and inline_functions(graph)) or graph, rounds
+        self._rounds_sums = rounds_sums
         self._types = {name: fact.elem_type for name, fact in self._graph.facts.items() if fact.elem_type in HALVES}
         self._types.pop("", None)
         self._taken, self._exact = set(self._graph.names), exact & self._types.keys()
@@ -102,11 +111,34 @@ class _Emulation:
                 node.output[slot] = self._narrow[name]
                 after.append(self._up(name))
             elif (self._rounds and not is_op(node, *MOVING)) or name in self._graph.outputs:
-                node.output[slot] = self._fresh(f"{name}/exact")
-                after += [self._down(node.output[slot], name), self._up(name)]
+                lost, result = self._bits_lost_in_sum(node), self._fresh(f"{name}/exact")
+                node.output[slot] = result
+                if lost:
+                    after += self._without_last_bits(result, _DIGITS_BEYOND_FP16 + lost)
+                    result = after[-1].output[0]
+                after += [self._down(result, name), self._up(name)]
             elif name in self._needed_narrow:
                 after.append(self._down(name, name))
         return after
+
+    def _bits_lost_in_sum(self, node: NodeProto) -> int:
+        """Each step rounds a sum that is still growing. Such errors add up like a random walk."""
+        is_sum = self._rounds_sums and is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+        if not (is_sum and self._types[node.output[0]] == TensorProto.FLOAT16):
+            return 0
+        steps = operations(self._graph, node) / max(elements(self._graph, node.output[0]), 1) / _TERMS_PER_STEP
+        return round(math.log2(math.sqrt(max(steps / 2, 1))))
+
+    def _without_last_bits(self, source: str, bits: int) -> list[NodeProto]:
+        """Veltkamp's splitting, which rounds in three operations. The last node writes the result."""
+        factor, scaled, rest, result = (self._fresh(f"{source}/split") for _ in range(4))
+        value = helper.make_tensor(factor, TensorProto.FLOAT, [], [2**bits + 1])
+        return [
+            helper.make_node("Constant", [], [factor], value=value),
+            helper.make_node("Mul", [source, factor], [scaled]),
+            helper.make_node("Sub", [scaled, source], [rest]),
+            helper.make_node("Sub", [scaled, rest], [result]),
+        ]
 
     def _down(self, source: str, name: str) -> NodeProto:
         return _cast(source, self._narrow[name], self._types[name])

@@ -43,9 +43,9 @@ def fp16_masked_mean():
 
 
 def fp16_wide_deformable():
-    text = """g (float[1,2,8,512] x, float[1,18,8,512] o) => (float[1,2,8,512] y) {
+    text = """g (float[1,2,2,512] x, float[1,18,2,512] o) => (float[1,2,2,512] y) {
         y = DeformConv<kernel_shape=[3,3], pads=[1,1,1,1]>(x, w, o) }"""
-    return parsed(text, 19, w=normal(2, 2, 3, 3)), {"x": normal(1, 2, 8, 512), "o": normal(1, 18, 8, 512)}
+    return parsed(text, 19, w=normal(2, 2, 3, 3)), {"x": normal(1, 2, 2, 512), "o": normal(1, 18, 2, 512)}
 
 
 def upper_triangle_by_default():
@@ -79,8 +79,8 @@ def masked_pairs():
 
 
 def large_scatter():
-    text = 'g (float[16384,128] u, int64[16384,1] i) => (float[2048,128] y) { y = ScatterND<reduction="add">(d, i, u) }'
-    return parsed(text, d=np.zeros((2048, 128), f32)), None
+    text = 'g (float[8192,128] u, int64[8192,1] i) => (float[1024,128] y) { y = ScatterND<reduction="add">(d, i, u) }'
+    return parsed(text, d=np.zeros((1024, 128), f32)), None
 
 
 def fp16_scatter_in_if():

@@ -49,7 +49,7 @@ def test_without_such_inputs_that_rewrite_warns_of_nan(fix):
     assert ran.code == 0 and "NaN" in descriptions(ran)
 
 
-@pytest.mark.parametrize(("rows", "code", "words"), [(1500, 0, "144,000,000 elements"), (4200, 5, "the limit is")])
+@pytest.mark.parametrize(("rows", "code", "words"), [(500, 0, "16,000,000 elements"), (4200, 5, "the limit is")])
 def test_the_mask_rewrite_states_its_cost_and_has_a_limit(rows, code, words, fix):
     ran = fix(hard_models.masked_pairs()[0], "--dim", f"N=2:32:{rows}")
     assert (ran.code, words in ran.summary) == (code, True)

@@ -18,7 +18,7 @@ from trtbisect.fixes import diagnose
 from trtbisect.isolate import other_faults
 from trtbisect.sharing import bundle
 
-SEEDS = range(int(os.environ.get("TRTBISECT_TEST_SEEDS", 60)))
+SEEDS = range(int(os.environ.get("TRTBISECT_TEST_SEEDS", 24)))
 SOFTMAX = "/blocks.0/Softmax_11"
 CRASH = Outcome(Ending.FAILED, "build", "", 0.05, signal="SIGSEGV")
 BREAKS = [

@@ -23,9 +23,15 @@ demo_environment() {
 }
 
 test_environments() {
-    environment .venv -e '.[dev,benchmark]' "tensorrt-rtx==$newest_rtx"
+    local installs=() install
+    environment .venv -e '.[dev,benchmark]' "tensorrt-rtx==$newest_rtx" &
+    installs+=($!)
     for release in "${older_rtx[@]}"; do
-        environment ".envs/rtx${release%.*.*}" "tensorrt-rtx==$release"
+        environment ".envs/rtx${release%.*.*}" "tensorrt-rtx==$release" &
+        installs+=($!)
+    done
+    for install in "${installs[@]}"; do
+        wait "$install"
     done
 }
 

@@ -18,6 +18,8 @@ _WINE = Path("/usr/lib/wine/wine64")
 _HOME = ROOT / ".envs/windows"
 _MICROSOFT_RUNTIME = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,concrt140,vcruntime140,vcruntime140_1"
 """It comes with Python. NumPy needs its C library, and with that, Wine's C++ library crashes when it prints."""
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+"""The first would hide the wheel. With the second, each process would compile NumPy and ONNX again."""
 _PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
@@ -29,7 +31,7 @@ class WindowsPython:
     def run(self, arguments: Sequence[object], folder: Path, shows: bool = True) -> tuple[int, str]:
         """The exit code and the output. Under Wine, Python starts only if its streams are pipes."""
         argv, pipe, lines = [*self.command, *map(str, arguments)], subprocess.PIPE, []
-        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | self.variables
+        variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | self.variables
         with subprocess.Popen(argv, cwd=folder, env=variables, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as it:
             for line in it.stdout or ():
                 lines.append(line.decode(errors="replace").replace("\r\n", "\n"))

@@ -151,6 +151,7 @@ def test_half_precision_is_in_the_file_and_not_in_the_flags(fix):
     assert 1e-5 < ran.report["fix"]["deviation"] < 2e-2, "it is that of the file"
 
 
+@pytest.mark.long
 def test_a_limit_is_raised_without_a_rewrite(fix):
     ran = fix(kernels.attention_workspace(), "--workspace=16")
     (fixed,) = delivered(ran)

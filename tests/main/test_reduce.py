@@ -156,6 +156,7 @@ def test_a_pasted_trtexec_command(trtbisect):
     assert "reads --memPoolSize=workspace:1G as 1 MiB" in trtbisect(*pasted[:2], "--memPoolSize=workspace:1G").summary
 
 
+@pytest.mark.long
 def test_an_outside_script_as_the_check(trtbisect):
     check = f"{sys.executable} {ROOT / 'scripts/bench/lean_check.py'} {{model}} {{flags}}"
     ran = trtbisect(haystack(["loop_with_refit"], 3), "--refit", "--check", check, "--fail-regex", "not refittable")

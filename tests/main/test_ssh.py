@@ -241,6 +241,7 @@ def test_closing_cancels_a_build(board, tmp_path):
     assert leftovers(board) == []
 
 
+@pytest.mark.long
 def test_it_serves_fix_doctor_versions_and_sweeps(trtbisect, board, tmp_path, capsys, rtx):
     assert trtbisect("fix", KERNELS["dilated_deconv"](), *ON_BOARD).report["fix"]["status"] == "fixed"
     assert run(["doctor", *ON_BOARD, "--json"]) == 0
@@ -269,7 +270,7 @@ def test_the_timing_cache_stays_on_the_board(tmp_path):
         assert there.timing_cache == Path("/board/timing.cache")
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_trtexec_runs_the_engine_through_its_files(remote, board, tmp_path):
     program = script(tmp_path / "trtexec", f'exec {sys.executable} {ROOT}/tests/builders/standin_runner.py "$@"')
     text = "g (float[N,3] x, int64[N,3] k) => (float[N,3] y) { f = Cast<to=1>(k) s = Softsign(x) y = Add(s, f) }"

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import TensorProto
 
 from models.haystack import haystack
@@ -33,6 +34,7 @@ def effects(report):
     return {(row["setting"], row["value"]): row["effect"] for row in report["matrix"]}
 
 
+@pytest.mark.long
 def test_the_smallest_workspace(trtbisect, planted):
     ran = trtbisect(*planted("attention_workspace", 3))
     _, (flag,) = workaround(ran, "workspace")

@@ -54,7 +54,6 @@ def test_a_segfault_has_its_code_and_its_module(trtbisect, kernel):
     assert (alone.returncode, cause.partition(" at ")[2] in alone.stderr) == (0xC0000005, True)
 
 
-@pytest.mark.short
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine without an NVIDIA driver")
 def test_a_crash_that_comes_from_the_missing_driver_is_no_bug_to_report(trtbisect):
     ports = "(float[1,1,8,8] x, float[2,4] boxes, int64[2] at) => (float[2,1,1,1] y)"

@@ -31,7 +31,7 @@ from trtbisect.settings.parse import parse_flags
 from trtbisect.trials.meter import Meter, Progress
 
 _HERE = Path(__file__).parent
-_FLAGS = ["--tacticSources=-CUDNN"]
+GPU_FLAGS = ["--tacticSources=-CUDNN"]
 _BUDGET = 240
 _RIGHT = 0.02
 """TF32 is on, as it is by default."""
@@ -114,7 +114,7 @@ def fix_and_judge(cases: Sequence[EngineCase], python: str) -> list[EngineEnd]:
 
 def _fixed(case: EngineCase, builder: PythonBuilder) -> EngineEnd:
     folder, reporting = case.model.with_suffix(""), list[Progress]()
-    flags = replace(parse_flags([*_FLAGS, *case.flags]), save_engine=folder / "model.engine")
+    flags = replace(parse_flags([*GPU_FLAGS, *case.flags]), save_engine=folder / "model.engine")
     meter = Meter(_BUDGET, lambda progress: reporting.append(progress) if progress.phase == "report" else None)
     result = run_fix(Options(case.model, flags, folder, jobs=1), builder, meter)
     np.savez(folder / "inputs.npz", **case.inputs)
@@ -126,10 +126,10 @@ def _judged(case: EngineCase) -> float | None:
     if not (file := case.model.with_suffix("") / "outputs.npz").exists():
         return None
     outputs, actual = onnx.load(case.model, load_external_data=False).graph.output, np.load(file)
-    return max(_deviation(actual[it.name], truth) for it, truth in zip(outputs, case.expected, strict=True))
+    return max(deviation(actual[it.name], truth) for it, truth in zip(outputs, case.expected, strict=True))
 
 
-def _deviation(actual: Any, expected: Any) -> float:
+def deviation(actual: Any, expected: Any) -> float:
     if actual.shape != expected.shape and (expected.ndim or actual.size != 1):
         return np.inf
     actual, expected = actual.astype(float).ravel(), expected.astype(float).ravel()

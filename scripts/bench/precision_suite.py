@@ -33,12 +33,10 @@ def precision(setup: Setup) -> bool:
     """Pretrained networks in fp16, beside AutoCast. Both get the same inputs, and the same judge."""
     columns = ("Given inputs", "Other inputs", "Nodes in fp32", "Products in fp32", "Seconds")
     head("Network", "Tool", *columns, "Of those, the search")
-    exports, is_better = setup.environments / "pretrained", True
-    exports.mkdir(parents=True, exist_ok=True)
+    is_better = True
     for name in setup.chosen(_NETWORKS):
-        model, given = exports / f"{name}.onnx", exports / f"{name}.a.npz"
-        if not model.exists():
-            subprocess.run([setup.torch_python, "-m", "models.pretrained", exports, name], check=True)
+        model = exported(setup, name)
+        given = model.with_suffix(".a.npz")
         with tempfile.TemporaryDirectory() as folder:
             command = ["fix", str(model), "--fp16", "--load-inputs", str(given), "-o", f"{folder}/out"]
             seconds, _ = timed([sys.executable, "-m", "trtbisect", *command])
@@ -55,6 +53,15 @@ def precision(setup: Setup) -> bool:
         is_leaner = ours.nodes <= theirs.nodes and ours.products <= theirs.products
         is_better &= ours.given <= _TOLERANCE and (is_leaner or not theirs.given <= _TOLERANCE)
     return is_better
+
+
+def exported(setup: Setup, name: str) -> Path:
+    """Beside it are NAME.a.npz to search with, and NAME.b.npz to judge with."""
+    model = setup.environments / "pretrained" / f"{name}.onnx"
+    if not model.exists():
+        model.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([setup.torch_python, "-m", "models.pretrained", model.parent, name], check=True)
+    return model
 
 
 def _judged(original: Path, converted: Path) -> _Converted:

@@ -22,6 +22,7 @@ from scripts.bench.conformance import sweep_conformance
 from scripts.bench.contest import Contest
 from scripts.bench.engine_suite import engines
 from scripts.bench.fix_suites import FIX_SUITES
+from scripts.bench.half_engine_suite import half_engines
 from scripts.bench.logs import FILLERS, explain_large_log
 from scripts.bench.precision_suite import precision
 from scripts.bench.scale import driver_cost, write_heavy_model
@@ -173,7 +174,7 @@ SUITES = (
         for suite in (corpus, seeds, reordered, resnet, minilm, published, ssh, scale, logs, conformance, gpu)
     }
     | FIX_SUITES
-    | {"precision": precision, "engines": engines, "windows": windows}
+    | {"precision": precision, "engines": engines, "half_engines": half_engines, "windows": windows}
 )
 
 

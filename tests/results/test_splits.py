@@ -71,7 +71,7 @@ def test_the_script_feeds_an_engine_and_reads_its_outputs(split):
     gpu.cuda, gpu.held = cuda, []
     engine.gpu, engine.engine = gpu, NamedEngine(ports, lambda given: {"y": given["k"][given["k"] > 0] / 2}, cuda)
     engine.context = engine.engine
-    engine.trt = SimpleNamespace(IOutputAllocator=object, nptype=lambda kind: {"INT32": "i4", "FLOAT": "f4"}[kind.name])
+    engine.trt = SimpleNamespace(IOutputAllocator=object)
     assert (engine.run({"k": np.array([3, 0, 5])})["y"].tolist(), cuda.live) == ([1.5, 2.5], {})
 
 

@@ -6,10 +6,12 @@ import pytest
 
 import trtbisect
 from models.parts import const, model, node, qdq, value, weights
+from tests.hard_models import parsed
 from tests.standin_runtime import Miscomputing, OnnxRuntimeBuilder, run_model
 from trtbisect import api
 from trtbisect.builders.base import Ending, Outcome
 from trtbisect.errors import InputError
+from trtbisect.results.measure import Comparison, Gap
 
 RANGE = ["--minShapes=x:1x8", "--optShapes=x:4x8", "--maxShapes=x:9x8"]
 
@@ -121,6 +123,46 @@ def test_a_near_tie_is_no_wrong_result_but_a_wrong_pick_is(fix, tmp_path):
     np.savez(inputs := tmp_path / "in.npz", x=np.float32([[1.0001, 0, 0, 0, 0, 0, 0, 1]]))
     assert fix(near_tie(), Noisy(2e-4), load_inputs=inputs).status == "builds"
     assert fix(near_tie(), Miscomputing("ArgMax", "ArgMin"), load_inputs=inputs).status == "blocked"
+
+
+class RightWithScores(OnnxRuntimeBuilder):
+    """`spoil` changes the inputs of an engine, unless that has a second output."""
+
+    def __init__(self, spoil):
+        super().__init__()
+        self._spoil, self.gave_scores = spoil, False
+
+    def compute(self, proto, inputs, settings):
+        is_spoilt = len(proto.graph.output) == 1
+        self.gave_scores |= not is_spoilt
+        return run_model(proto, {name: self._spoil(it) if is_spoilt else it for name, it in inputs.items()})
+
+
+PICKING = {
+    "best": "g (float[1,40] x) => (int64[1] y) { s = Neg(x) y = ArgMax<axis=1, keepdims=0>(s) }",
+    "order": "g (float[1,40] x) => (int64[1,9] y) <int64[1] k = {9}> { s = Neg(x) v, y = TopK(s, k) }",
+    "masked": """g (float[1,40] x) => (int64[1] y) <float low = {-3e38}, float most = {900}>
+        { n = Neg(x) far = Greater(x, most) s = Where(far, low, n) y = ArgMax<axis=1, keepdims=0>(s) }""",
+    "pixels": "g (float[1,40] x) => (int32[1,40] y) { s = Abs(x) y = Cast<to=6>(s) }",
+    "pairs": """g (float[1,40] x) => (int32[40] y) <int64[1] all = {1}>
+        { a = Neg(x) b = Transpose(a) g = Greater(a, b) n = Cast<to=6>(g) y = ReduceSum<keepdims=0>(n, all) }""",
+}
+
+
+@pytest.mark.parametrize("name", PICKING)
+def test_an_engine_with_scores_vouches_only_for_near_ties(name, fix, tmp_path):
+    x = np.float32([[-1.0005, -0.9995, *np.linspace(50.5, 1000.5, 38)]])
+    np.savez(inputs := tmp_path / "in.npz", x=x)
+    turned = RightWithScores(lambda x: x + np.float32([1e-3, -1e-3, *[0] * 38]))
+    assert fix(parsed(PICKING[name]), turned, load_inputs=inputs).status == "builds"
+    assert turned.gave_scores, "the tie must turn"
+    mirrored = RightWithScores(lambda x: np.flip(x).copy())
+    steps = fix(parsed(PICKING[name]), mirrored, load_inputs=inputs).report["fix"]["steps"]
+    assert [step["cure"] for step in steps] == ["extra_output"]
+
+
+def test_a_deviation_from_numpy_fails_like_any_other():
+    assert Comparison({"y": Gap(np.float64(1), 0.1)}).passed is False
 
 
 def test_a_rewritten_cast_to_pixels_may_fall_on_the_other_side(fix, tmp_path):

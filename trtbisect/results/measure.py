@@ -91,8 +91,8 @@ class Comparison:
 
     @property
     def passed(self) -> bool | None:
-        """None if nothing was compared."""
-        return self.excess <= 1 if self.gaps else None
+        """None if nothing was compared. It is never NumPy's bool, since callers ask with `is`."""
+        return bool(self.excess <= 1) if self.gaps else None
 
     @property
     def excess(self) -> float:

@@ -19,6 +19,7 @@ from trtbisect.results.judge import Judge
 from trtbisect.results.measure import Comparison, Gap, deviation, is_integer
 from trtbisect.results.picks import Pick, overruled, score_gap
 from trtbisect.results.rounding import unrounded
+from trtbisect.results.tie_reach import beyond_near_ties
 from trtbisect.results.truth import run_on
 from trtbisect.results.varied_inputs import Inputs
 from trtbisect.trials.candidate import Built
@@ -38,9 +39,16 @@ def without_near_ties(chain: EngineChain, build: Callable[[Built, tuple[RunFiles
         return verdicts
     second.take(scored, runs, outcome)
     tolerances, judged = judge.tolerances([stage], on_engine=True), []
-    for found, values in zip(verdicts, second.values, strict=False):
-        by_scores = _judged_by_scores(judge, picks, values, tolerances).gaps if found.passed is False else {}
-        judged.append(replace(found, gaps={**found.gaps, **by_scores}))
+    for found, sample, own, with_scores in zip(verdicts, chain.samples, chain.values, second.values, strict=True):
+        gaps = dict(found.gaps)
+        if found.passed is False:
+            gaps |= (by_scores := _judged_by_scores(judge, picks, with_scores, tolerances)).gaps
+            # More outputs make another engine, which may lack the fault of the one that the user gets.
+            others = [name for name in wrong if not np.array_equal(own[name], with_scores[name], equal_nan=True)]
+            if by_scores.passed and others:
+                beyond = beyond_near_ties(judge, picks, sample, own, {name: tolerances[name] for name in others})
+                gaps |= {name: gap.worse(gaps[name]) for name, gap in beyond.items()}
+        judged.append(replace(found, gaps=gaps))
     return judged
 
 

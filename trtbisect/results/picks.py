@@ -93,8 +93,22 @@ def score_gap(expected: Array, actual: Array | None, tolerance: float) -> Gap:
     if actual is None or actual.shape != expected.shape:
         return Gap(np.inf, tolerance)
     expected, actual = unmasked(expected, actual)
-    if expected.size > 1 and (expected == np.round(expected)).all() and deviation(expected, actual) > 0:
-        return Gap(deviation(expected, actual), 0)  # Positions and counts have no near ties.
-    # What all the scores have in common decides nothing.
-    offset = np.clip(0, expected.min(), expected.max()) if expected.size > 1 and np.ptp(expected) else 0
-    return Gap(deviation(expected - offset, actual - offset), tolerance)
+    if _are_whole(expected) and deviation(expected, actual) > 0:
+        return Gap(deviation(expected, actual), 0)
+    return Gap(deviation(expected - _common_part(expected), actual - _common_part(expected)), tolerance)
+
+
+def room_of(scores: Array, tolerance: float) -> float:
+    """How far each may be off."""
+    scores, _ = unmasked(scores, scores)
+    return 0 if _are_whole(scores) else tolerance * float(np.abs(scores - _common_part(scores)).max(initial=0))
+
+
+def _are_whole(scores: Array) -> bool:
+    """Positions and counts have no near ties."""
+    return scores.size > 1 and bool((scores == np.round(scores)).all())
+
+
+def _common_part(scores: Array) -> float:
+    """It decides nothing."""
+    return float(np.clip(0, scores.min(), scores.max())) if scores.size > 1 and np.ptp(scores) else 0

@@ -9,11 +9,19 @@ from tests.graph.conftest import indexed, runtime  # noqa: F401
 from tests.rewrite_examples import EXAMPLES
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_the_engine_of_a_rewritten_model_is_right(name, gpu_python, gpu_flags, indexed, runtime, tmp_path):  # noqa: F811
-    example, path = EXAMPLES[name](np.random.default_rng(0)), tmp_path / "rewritten.onnx"
-    delivered(name, indexed(example.model, example.flags), False, runtime, path)
-    case = EngineCase(path, example.inputs, [example.expected], [*gpu_flags, *example.flags, "--noTF32"])
-    (end,) = fix_and_judge([case], str(gpu_python))
-    assert end.status in ("builds", "fixed")
-    assert end.deviation <= (1e-3 if REWRITES[name].exact else 0.02)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_engines_of_rewritten_models_are_right(seed, gpu_python, gpu_flags, indexed, runtime, tmp_path):  # noqa: F811
+    """All in one test, since starting TensorRT takes longer than a build."""
+    cases = []
+    for name, make in EXAMPLES.items():
+        example, path = make(np.random.default_rng(seed)), tmp_path / f"{name}.onnx"
+        delivered(name, indexed(example.model, example.flags), False, runtime, path)
+        cases.append(EngineCase(path, example.inputs, [example.expected], [*gpu_flags, *example.flags, "--noTF32"]))
+    ends = dict(zip(EXAMPLES, fix_and_judge(cases, str(gpu_python)), strict=True))
+    assert {name: end for name, end in ends.items() if not is_right(end, REWRITES[name].exact)} == {}
+
+
+def is_right(end, exact):
+    return (
+        end.status in ("builds", "fixed") and end.deviation is not None and end.deviation <= (1e-3 if exact else 0.02)
+    )

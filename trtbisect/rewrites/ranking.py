@@ -21,11 +21,10 @@ def rank_by_counting(splice: Splice, node: NodeProto) -> None:
     positions = Formula.size(splice, source, axis).counting(axis, rank).operand
     own, other = (op("Unsqueeze", source, axes=[at]) for at in (axis + 1, axis))
     is_earlier = op("Less", *(op("Unsqueeze", positions, axes=[at]) for at in (axis, axis + 1)))
-    is_better, is_worse = (op("Greater", *pair) for pair in ((other, own), (own, other)))
-    if not settings.get("largest", 1):
-        is_better, is_worse = is_worse, is_better
-    comes_before = op("Or", is_better, op("And", is_earlier, op("Not", is_worse)))
-    places = op("ReduceSum", op("Cast", comes_before, to=TensorProto.INT32), axes=[axis + 1], keepdims=0)
+    is_better = op("Greater", *((other, own) if settings.get("largest", 1) else (own, other)))
+    # With And and Or in place of this Where, TensorRT 8.5 counts wrongly.
+    by_place, by_value = (op("Cast", test, to=TensorProto.INT32) for test in (is_earlier, is_better))
+    places = op("ReduceSum", op("Where", op("Equal", own, other), by_place, by_value), axes=[axis + 1], keepdims=0)
     everywhere = op("Expand", positions, op("Shape", source))
     order = op("ScatterElements", everywhere, places, everywhere, axis=axis)
     chosen = sliced(splice, order, axis, 0, operand(node, 1) or ints(settings["k"]))

@@ -80,6 +80,7 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "flan-t5": lambda: _text("google/flan-t5-small", transformers.T5EncoderModel),
     "distilgpt2": lambda: _text("distilbert/distilgpt2", transformers.AutoModel),
     "dinov2": lambda: _pictures(_eager("facebook/dinov2-small")),
+    "resnet-18": lambda: _pictures(_eager("microsoft/resnet-18", transformers.AutoModelForImageClassification)),
     "resnet-50": lambda: _pictures(_eager("microsoft/resnet-50", transformers.AutoModelForImageClassification)),
     "wav2vec2": lambda: _speech("facebook/wav2vec2-base-960h", _eager("facebook/wav2vec2-base-960h"), 2),
 }

@@ -185,6 +185,51 @@ def test_a_fault_in_a_loop_with_computed_shapes(watch, program):
     assert (ran.report["model"]["nodes"], ran.report["repro"]["flags"]) == (9, [])
 
 
+HALVING = """
+    kept = []
+    def conv(x, inputs, stride):
+        kept.append(np.ones(4 * inputs, "f"))
+        layer = network.add_convolution_nd(x, 4, (1, 1), kept[-1])
+        layer.stride_nd = (stride, stride)
+        return layer.get_output(0)
+    x = conv(conv(network.add_input("x", trt.float32, (-1, 3, -1, -1)), 3, 2), 4, 2)
+    total = network.add_elementwise(x, conv(x, {inputs}, {stride}), trt.ElementWiseOperation.SUM)
+    network.mark_output(conv(total.get_output(0), 4, 1))
+    profile = builder.create_optimization_profile()
+    profile.set_shape("x", (1, 3, 32, 32), (1, 3, 64, 64), (4, 3, 256, 256))
+    config.add_optimization_profile(profile)
+    build()
+"""
+
+
+@pytest.mark.parametrize(
+    ("inputs", "stride", "layer", "advice"),
+    [(4, 2, "ElementWise_3", "shapes that do not fit"), (5, 1, "Convolution_2", "more or fewer weights")],
+)
+def test_a_mistake_of_the_program_is_shown_at_the_sizes_that_it_really_has(
+    watch, program, inputs, stride, layer, advice
+):
+    command = program(HALVING.format(inputs=inputs, stride=stride))
+    ran = watch(*command)
+    assert [node["name"] for node in nodes_of(ran)] == [layer]
+    assert "(1, 4, 8, 8), (1, 4, 16, 16), (4, 4, 64, 64)" in (ran.folder / "repro.py").read_text()
+    assert (ran.report["at_fault"], advice in ran.report["next_step"]) == ("model", True)
+    blocked = watch(*command, options=["fix"])
+    assert (blocked.code, advice in blocked.report["next_step"], "ONNX" in blocked.summary) == (5, True, False)
+
+
+def test_a_workspace_that_is_too_small_for_any_tactic_is_no_bug(watch, program):
+    text = """
+        x, how = network.add_input("x", trt.float32, (1, 8, 8)), trt.MatrixOperation
+        network.mark_output(network.add_matrix_multiply(x, how.NONE, x, how.TRANSPOSE).get_output(0))
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, 3 << 20)
+        build()
+    """
+    report = watch(*program(text)).report
+    assert "within workspace limit" in report["failure"]["cause"]
+    assert (report["failure"]["kind"], report["at_fault"]) == ("workspace", "flags")
+
+
 def test_fix_gives_lines_with_which_the_program_builds(watch, program, bare):
     onnx.save(haystack(["dilated_deconv"], 1, seed=3), "model.onnx")
     text = """

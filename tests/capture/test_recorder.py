@@ -159,6 +159,7 @@ def test_plugin_libraries(taken, program, here):
     plugin = 'extern "C" { void* getPluginRegistry() { return 0; } } '
     framework = plugin + 'const char* needs = "libtorch.so"; '
     sources = {"plain": plugin, "other": "int x;", "torch": framework, "used": framework + 'auto op = "OwnOperator";'}
+    sources["nvparsers"] = plugin  # TensorRT 8 loads it by itself.
     for name, source in sources.items():
         compile_library(source, here / f"lib{name}.so")
     text = f"""

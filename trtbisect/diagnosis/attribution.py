@@ -8,7 +8,10 @@ from trtbisect.accuracy.rounding import has_halves
 from trtbisect.accuracy.tolerance import is_quantized
 from trtbisect.builders.base import Toolchain
 from trtbisect.diagnosis.setting_changes import default_workspace_mib
-from trtbisect.logs.advice import next_step
+from trtbisect.graph.facts import MAX, MIN, OPT
+from trtbisect.graph.index import Graph
+from trtbisect.graph.layers import has_layers
+from trtbisect.logs.advice import known_error, next_step
 from trtbisect.logs.circumstances import Circumstances
 from trtbisect.logs.culprit import BUG_KINDS, presumed_at_fault
 from trtbisect.logs.model import Failure
@@ -18,6 +21,7 @@ from trtbisect.trials.candidate import Candidate
 
 _REWRITES = "`trtbisect fix` rewrites the model where it can."
 _SPLITS = "No rewrite helps here, but `trtbisect fix --split` can leave these nodes to onnxruntime."
+_BY_HAND = "Change these layers in your program."
 _SEND = "Send the bundle to NVIDIA."
 
 
@@ -50,6 +54,8 @@ def attribute(
     if failure.kind == "shape" and was_assumed and presumed != "unsupported":
         give = "Give the real sizes with --minShapes, --optShapes and --maxShapes."
         return Attribution("flags", f"The sizes of the dynamic dimensions were only assumed. {give}")
+    if failure.kind == "shape" and graph.faulty_points and has_layers(graph.model):
+        return _for_layers(failure, graph)
     if failure.kind == "shape" and graph.faulty_points:
         return _for_sizes(whole, points_to_fix)
     # The checker also objects to operators that it does not know, and to mistakes that TensorRT never gets to.
@@ -65,7 +71,7 @@ def attribute(
     if fails_any_model and failure.kind not in ("crash", "cuda-fault"):
         needed = " ".join(replace(repro.settings, shapes=()).flags())
         return Attribution("flags", f"Even a tiny model fails this way with {needed}. Build without.")
-    way_on = _REWRITES if points_to_fix else _SPLITS
+    way_on = _BY_HAND if has_layers(graph.model) else _REWRITES if points_to_fix else _SPLITS
     if failure.kind == "compiler" and presumed == "unsupported":
         return Attribution("unsupported", f"This release cannot compile that for this target. {way_on}")
     if presumed == "unsupported" or (failure.stage == "parse" and failure.kind in ("unknown", "shape")):
@@ -74,6 +80,18 @@ def attribute(
     if presumed == "tensorrt" and not graph.faults and not (failure.kind == "no-kernel" and is_limited):
         return Attribution("tensorrt", advice if failure.kind != "no-kernel" else f"{advice} {_SEND}")
     return Attribution("unknown", f"The evidence does not say whether TensorRT or the model is at fault. {advice}")
+
+
+def _for_layers(failure: Failure, graph: Graph) -> Attribution:
+    if (known := known_error(failure)) and known.at_fault == "model":
+        return Attribution("model", next_step(failure))
+    if graph.faulty_points.issuperset((MIN, OPT, MAX)):
+        return Attribution(
+            "model", "Your program gives this layer shapes that do not fit. Mend it, or those before it."
+        )
+    return Attribution(
+        "model", "This layer fits only some of the shapes in your profile. Mend it, or narrow the range."
+    )
 
 
 def _for_sizes(whole: Candidate, points_to_fix: bool) -> Attribution:

@@ -12,6 +12,7 @@ from trtbisect.accuracy.tensors import digest_of
 from trtbisect.accuracy.varied_inputs import Inputs, is_affordable
 from trtbisect.graph.facts import MAX, MIN, OPT
 from trtbisect.graph.index import Graph
+from trtbisect.graph.layers import has_layers
 from trtbisect.graph.protos import all_nodes, node_key
 from trtbisect.graph.samples import sample_inputs
 from trtbisect.logs.model import Failure
@@ -52,7 +53,7 @@ class ModelCheck:
     def flaw(self) -> Flaw | None:
         """None also for a model that onnxruntime merely lacks something for, such as a plugin."""
         runs, graph = [*self._runs.values(), *self._given], self._graph
-        if not all(run.error and run.finished for run in runs):
+        if has_layers(graph.model) or not all(run.error and run.finished for run in runs):
             return None
         run = self._runs.get(OPT, runs[0])
         wrong = [key for key, points in graph.faulty_nodes.items() if points == set(_FLAGS)]

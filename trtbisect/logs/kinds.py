@@ -91,7 +91,10 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("host-memory", ("bad_alloc", "bad allocation", "cannot allocate memory", "out of host memory")),
     (
         "workspace",
-        ("insufficient workspace", "exceeded mem budget", "workspace is too small", "workspace size is too small"),
+        (
+            *("insufficient workspace", "exceeded mem budget", "workspace is too small", "workspace size is too small"),
+            "within workspace limit",
+        ),
     ),
     (
         "gpu-memory",

@@ -304,6 +304,19 @@ _IN_THE_MODEL = (
         rewrite="free_fixed_sizes",
     ),
     KnownError(
+        ("weights has count",),
+        "shape",
+        "model",
+        "The layer has more or fewer weights than its sizes and its input's channels need. Check that the weights "
+        "are from this very network, and that the layer before it has the right number of outputs.",
+    ),
+    KnownError(
+        ("invalid topk k",),
+        "limit",
+        "unsupported",
+        "TensorRT's TopK gives at most 3,840 values. Ask for fewer, or rank the values outside of the engine.",
+    ),
+    KnownError(
         ("copy operation",),
         "limit",
         "unsupported",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import uuid
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,7 +26,7 @@ _NEVER_INPUTS = (TensorProto.INT4, TensorProto.FLOAT4E2M1)
 
 class LayerShapes:
     def __init__(self, builder: Builder, settings: Settings, store: WeightStore) -> None:
-        self._builder, self._store, self._serial = builder, store, itertools.count()
+        self._builder, self._store = builder, store
         self._settings = settings.only(
             lambda flag: flag.names == "files" or flag.name in ("--stronglyTyped", "--device")
         )
@@ -45,7 +45,7 @@ class LayerShapes:
         return self._answers[content]
 
     def _ask(self, content: bytes, node: NodeProto, has_values: bool) -> list[LayerOutput] | None:
-        (path := self._store.folder / f"layer{next(self._serial)}.onnx").write_bytes(content)
+        (path := self._store.folder / f"layer-{uuid.uuid4().hex}.onnx").write_bytes(content)
         try:
             tensors = self._builder.parsed_tensors(path, self._settings)
         finally:
@@ -85,11 +85,13 @@ def _alone(source: ModelProto, node: NodeProto, inputs: Sequence[tuple[int, Poin
     return model
 
 
-def with_declared_types(graph: Graph, builder: Builder, settings: Settings) -> Graph:
+def with_layer_shapes(loaded: Graph, builder: Builder, settings: Settings) -> Graph:
     """What no single layer tells is declared as TensorRT sees it in the whole network. So are the outputs."""
+    loaded.store.layer_outputs = LayerShapes(builder, settings, loaded.store)
+    graph = Graph(loaded.model, loaded.shapes.values(), loaded.store)  # Without what was inferred so far.
     model = copied(graph.model)
-    if graph.file and (guessed := [name for name in graph.producer if graph.facts[name].guessed]):
-        tensors, declared = builder.parsed_tensors(graph.file, settings), {*graph.declared}
+    if loaded.file and (guessed := [name for name in graph.producer if graph.facts[name].guessed]):
+        tensors, declared = builder.parsed_tensors(loaded.file, settings), {*graph.declared}
         for name in (name for name in guessed if name in tensors and name not in declared):
             dims = [None if dim < 0 else dim for dim in tensors[name].dims]
             value = helper.make_tensor_value_info(name, tensors[name].elem_type, dims)
@@ -100,5 +102,5 @@ def with_declared_types(graph: Graph, builder: Builder, settings: Settings) -> G
         if not output.HasField("type"):
             output.CopyFrom(describe(output.name, facts[output.name]))
     typed = graph.derive(model)
-    typed.file = graph.file
+    typed.file = loaded.file
     return typed

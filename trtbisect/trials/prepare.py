@@ -17,7 +17,7 @@ from trtbisect.graph.unique_names import with_unique_names
 from trtbisect.graph.weights import Array
 from trtbisect.support.errors import NotEnoughMemory
 from trtbisect.trials.candidate import Candidate
-from trtbisect.trials.layer_shapes import with_declared_types
+from trtbisect.trials.layer_shapes import with_layer_shapes
 from trtbisect.trials.runtime import Runtime
 
 
@@ -31,7 +31,7 @@ def prepare(
     """
     settings, notes = builder.accept(settings)
     if has_layers(graph.model):
-        return Candidate.of(with_declared_types(graph, builder, settings), settings), notes
+        return Candidate.of(with_layer_shapes(graph, builder, settings), settings), notes
     if builder.toolchain().needs_rewrite(settings):
         graph = with_unique_names(graph)
     source = Candidate.of(graph, settings)

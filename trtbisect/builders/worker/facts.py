@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 NVIDIA_LIBRARIES = (
     "nvinfer",
     "nvonnx",
+    "nvparsers",
     "tensorrt",
     "myelin",
     "nvrtc",

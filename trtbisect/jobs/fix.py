@@ -20,7 +20,9 @@ from trtbisect.jobs.handover import Handover
 from trtbisect.jobs.judges import judge_for, judge_of_rounding, original_runs
 from trtbisect.jobs.options import Options
 from trtbisect.jobs.preparation import PreparedJob, prepare_job
+from trtbisect.repair.bugs import Bugs
 from trtbisect.repair.contest import Contender, Contest
+from trtbisect.repair.course import Course
 from trtbisect.repair.delivery import checked
 from trtbisect.repair.final_build import FinalBuilds
 from trtbisect.repair.history import Position
@@ -106,7 +108,7 @@ class FixPipeline:
         staging = Staging(job.isolation, final_builds, self._folder.work / "result")
         comparisons = StepComparisons(trials.runtime, job.given)
         self._handover = Handover(options, self._folder, staging, notes)
-        self._repair = repair = Repair(start, staging, comparisons, notes, options.approximate, options.split)
+        self._repair = repair = Repair(Course(start, staging, comparisons, options.approximate), notes, options.split)
         with self._meter.during("checking"):
             check = repair.mend()
             judge = check and judge_for(start.case, repair.case, trials.runtime, job.given, options)
@@ -133,7 +135,7 @@ class FixPipeline:
         self._conclude(position, last)
         trials.runtime.keeps_results = False
         trials.journal.forget_results()
-        self._write_bugs(repair)
+        self._write_bugs(repair.failures.bugs)
 
     def _builds_as_it_is(self, job: PreparedJob) -> bool:
         with self._meter.during("baseline"):
@@ -212,17 +214,15 @@ class FixPipeline:
             advice = "No precision was found that builds and is right."
         return wrong_results(comparison, "unknown", advice)
 
-    def _write_bugs(self, repair: Repair) -> None:
+    def _write_bugs(self, bugs: Bugs) -> None:
         """Nothing that goes wrong here may cost the user the model."""
-        if repair.bugs.met and self._result.stages:
+        if bugs.met and self._result.stages:
             self._report()
             self._meter.announce(f"The model is ready in {self._options.output}. Now writing a bug report for NVIDIA.")
-        for number in range(1, len(repair.bugs.met) + 1):
+        for number in range(1, len(bugs.met) + 1):
             try:
                 with self._meter.during("report"):
-                    if bug := repair.bugs.write(
-                        number, self._findings, self._result, self._folder, self._options.anonymize
-                    ):
+                    if bug := bugs.write(number, self._findings, self._result, self._folder, self._options.anonymize):
                         self._result.bugs.append(bug)
             except (OutOfTime, EnvironmentFault):
                 self._note(f"The run ended before the bundle of a TensorRT bug was written. {_RESUME}")
@@ -244,8 +244,9 @@ class FixPipeline:
                 self._result = self._handover.keep_partial(repair.position)
             else:
                 self._folder.set_results_aside()
-            cause = repair.failed.failure.cause if repair and repair.failed else ""
-            offer = f"{repair.branching.offer}\n" if repair and repair.branching and not self._options.split else ""
+            failed, branching = (repair.failures.current, repair.failures.branching) if repair else (None, None)
+            cause = failed.failure.cause if failed else ""
+            offer = f"{branching.offer}\n" if branching and not self._options.split else ""
             rest = Obstacle(cause, "What was not looked into", [], "unknown", f"{offer}{reason} {_RESUME}")
             self._result.remaining = [*self._result.remaining, rest]
         self._is_cut_short = True

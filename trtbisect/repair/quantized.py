@@ -26,9 +26,9 @@ def run_quantized(
 
     with repair.staging.isolation.trials.meter.during("quantization"):
         is_too_lossy = form.is_too_lossy
-    if is_too_lossy and repair.approximate:
+    if is_too_lossy and repair.course.approximate:
         form.accepted = _ROOM_FOR_ROUNDING * form.before.value
-    is_changed = is_too_lossy and not repair.approximate and repair.requantize(start, plan, Evidence.LOSS)
+    is_changed = is_too_lossy and not repair.course.approximate and repair.requantize(start, plan, Evidence.LOSS)
     last = contest.run(judge_of(repair.case if is_changed else users.original))
     if not (is_changed and last and last.milliseconds is not None):
         return last

@@ -16,7 +16,7 @@ from pathlib import Path
 import tensorrt_rtx as trt
 
 del sys.argv[0], sys.path[0]
-TOKEN = sys.argv[1]
+TOKEN = f"{sys.argv[1]}:"
 libc = ctypes.CDLL(None)
 poisoned = False
 

@@ -1,6 +1,7 @@
 """Faults injected into real workers, and the pool's answer to each."""
 
 import re
+import shlex
 import subprocess
 import sys
 import threading
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.builders.plugin import compile_library
-from tests.builders.support import eventually, is_alive, launcher
+from tests.builders.support import eventually, is_alive, launcher, script
 from trtbisect.builders import python
 from trtbisect.builders.base import Ending, Request
 from trtbisect.flags import Settings
@@ -46,6 +47,11 @@ def rig(tmp_path, monkeypatch, opened, saved):
 
 def pid(outcome):
     return int(re.search(r"pid (\d+)", outcome.log)[1])
+
+
+def test_a_wrapper_may_echo_its_arguments(tmp_path, opened, saved):
+    python = script(tmp_path / "python", f'set -x\nexec {shlex.quote(sys.executable)} "$@"')
+    assert opened(python=python).build(Request(saved("healthy"), Settings())).passed
 
 
 def test_one_warm_worker_serves_until_a_fresh_one_is_asked_for(rig):

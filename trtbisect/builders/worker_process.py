@@ -18,9 +18,9 @@ Plugins = tuple[tuple[str, ...], tuple[str, ...]]
 
 class Worker:
     def __init__(self, host: Host, python: str, device: int, describe: bool) -> None:
-        token = f"trtbisect-reply-{os.urandom(8).hex()}:"
+        token = f"trtbisect-reply-{os.urandom(8).hex()}"
         argv = [python, host.worker_script(), token, str(device or "any"), *(["describe"] if describe else [])]
-        self.child = host.spawn(argv, token.encode())
+        self.child = host.spawn(argv, f"{token}:".encode())  # A wrapper that echoes its arguments prints no colon.
         self.device = device
         self.state: Literal["starting", "idle", "busy"] = "starting"
         self.untouched = True

@@ -1,4 +1,4 @@
-"""Answers requests: a JSON line on stdin, then the build's own output and the token with a JSON line on stdout.
+"""Answers requests: a JSON line on stdin, then the build's own output and `TOKEN:` with a JSON line on stdout.
 
 Arguments: the token, the GPU's index or "any", and "describe" if the first replies should say what the toolchain is.
 """
@@ -28,7 +28,7 @@ def main() -> None:
 
     def reply(**message: object) -> None:
         SYSTEM.flush_output()
-        say(token + json.dumps({**message, "resident_mib": SYSTEM.resident_mib()}))
+        say(token + ":" + json.dumps({**message, "resident_mib": SYSTEM.resident_mib()}))
 
     SYSTEM.keep_output_in_order()
     SYSTEM.report_crashes(allow_core_dump=False)

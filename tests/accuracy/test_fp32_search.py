@@ -11,6 +11,7 @@ from tests.hard_models import parsed
 from trtbisect.accuracy.judge import Judge
 from trtbisect.accuracy.precision import search
 from trtbisect.accuracy.precision.nodes import FloatNodes, kept_in_fp32
+from trtbisect.accuracy.precision.plan import Fp32Plan, coarser
 from trtbisect.accuracy.precision.stretches import stretches
 from trtbisect.flags import Settings
 from trtbisect.graph.loader import load_graph
@@ -87,3 +88,15 @@ def test_no_stretch_begins_where_a_large_tensor_crosses(tmp_path):
     found = stretches(nodes)
     assert [key for stretch in found for key in stretch] == nodes.narrow
     assert len(found) > 8 and {stretch[0][0] for stretch in found} == {"a"}
+
+
+def test_a_coarse_mix_leaves_out_the_nodes_that_touch_none_in_fp32(tmp_path):
+    lines = [
+        "a = Mul(h0, h0) gap = Sqrt(a)",
+        "apart = Log(place) bucket = Cast<to=7>(apart) row = Neg(bucket) bias = Gather(table, row)",
+        "b = Mul(gap, gap) p = MatMul(b, table) h3 = Add(p, bias)",
+    ]
+    case = case_of(lines, tmp_path, place=np.ones(1, "f"), table=np.ones((8, 8), "f"))
+    choice = search.Fp32Choice(frozenset("ab"), FloatNodes(case), {}, None, None)
+    (coarse,) = coarser(Fp32Plan(case, kept_in_fp32(case, choice.keys), choice, {}))
+    assert coarse.after.fp32_nodes == {"a", "gap", "b"}

@@ -92,6 +92,8 @@ def coarser(plan: Fp32Plan) -> Iterator[Fp32Plan]:
     if sum(work[key] for key in work.keys() - more - kept) < _LEAST_LEFT_IN_HALF * sum(work.values()):
         gaps = nodes.connected(key for key in nodes.narrow if key not in kept)
         more = {key for keys in gaps if work.keys().isdisjoint(keys) for key in keys}
+    # Nodes that touch none in fp32 would only add borders. On 8.5, pins on T5's position buckets changed its results.
+    more = {key for keys in nodes.connected(kept | more) if not kept.isdisjoint(keys) for key in keys} - kept
     if more:
         reasons: dict[str, Fp32Reason] = dict.fromkeys(more, "border")
         sentence = f"{plan.sentence}\nKept {counted(len(more), 'more node')} in fp32, for fewer changes of precision."

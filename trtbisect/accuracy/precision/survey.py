@@ -40,8 +40,9 @@ def peaks_of(runtime: Runtime, graph: Graph, sets: Iterable[Sample]) -> Peaks:
         found = {name: seen[peak] for name, peak in measured.items() if peak in seen}
         return {name: float(np.abs(it).max(initial=0)) for name, it in floats_among(small | inputs | found).items()}
 
+    digest = digest_of_model(graph)
     for sample in sets:
-        conditions = ("peaks", digest_of_model(graph), sample.digest, runtime.stand_ins)
+        conditions = ("peaks", digest, sample.digest, runtime.stand_ins)
         for name, peak in remembered(runtime, conditions, partial(measure, sample.inputs)).items():
             if np.isfinite(peak):
                 peaks[name] = max(peak, peaks.get(name, 0))

@@ -21,9 +21,12 @@ from trtbisect.capture.program import run_program
 _PROGRAMS = Path(__file__).resolve().parents[2] / "examples/programs"
 _WIDTH, _MATRICES, _BLOCKS, _RUNS = 4096, 16, 333, 3
 _HEAVY = f"""
-import sys, numpy as np, tensorrt_rtx as trt
-builder = trt.Builder(logger := trt.Logger())
-network, how, path = builder.create_network(0), *sys.argv[1:]
+import importlib.util, sys, numpy as np
+trt = importlib.import_module("tensorrt" if importlib.util.find_spec("tensorrt") else "tensorrt_rtx")
+builder, is_8 = trt.Builder(logger := trt.Logger()), trt.__version__.startswith("8.")
+network, config, how, path = builder.create_network(int(is_8)), builder.create_builder_config(), *sys.argv[1:]
+if is_8:
+    config.set_tactic_sources(config.get_tactic_sources() & ~(1 << int(trt.TacticSource.CUDNN)))
 if how == "layers":
     x, plain = network.add_input("x", trt.float32, (1, {_WIDTH})), trt.MatrixOperation.NONE
     for matrix in (weights := np.fromfile(path + ".data", "f").reshape(-1, {_WIDTH}, {_WIDTH})):
@@ -33,24 +36,24 @@ if how == "layers":
 else:
     parser = trt.OnnxParser(network, logger)
     assert parser.parse(open(path + ".whole", "rb").read()) if how == "bytes" else parser.parse_from_file(path)
-assert builder.build_serialized_network(network, builder.create_builder_config())
+assert builder.build_serialized_network(network, config)
 """
 _WAYS = {"external": "A file with external weights", "bytes": "A model as bytes", "layers": "Layer by layer"}
 
 
 def programs(setup: Setup) -> bool:
-    """A healthy build with 1 GiB of weights, alone and watched. Then 1,000 layers beside the same in ONNX."""
+    """A healthy build with 1 GiB of weights, alone and watched, in --python. Then 1,000 layers beside their ONNX."""
     with tempfile.TemporaryDirectory() as name:
         if ways := setup.chosen(_WAYS):
-            _watching(Path(name), ways)
+            _watching(Path(name), ways, setup.classic_python)
         return not setup.chosen(["twins"]) or _twins(Path(name), setup.seed)
 
 
-def _watching(folder: Path, ways: list[str]) -> None:
+def _watching(folder: Path, ways: list[str], python: str) -> None:
     _write_heavy_model(path := folder / "heavy.onnx")
     head("The program's model", "Alone, s", "Watched, s", "Added")
     for way in ways:
-        command, alone, watched = [sys.executable, "-c", _HEAVY, way, str(path)], [], []
+        command, alone, watched = [python, "-c", _HEAVY, way, str(path)], [], []
         for _ in range(_RUNS):
             start = time.monotonic()
             subprocess.run(command, check=True)

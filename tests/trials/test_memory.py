@@ -108,6 +108,7 @@ def test_fix_goes_on_without_the_comparison_and_says_so(small_machine, tmp_path,
     trtbisect.fix(tmp_path / "model.onnx", output=tmp_path / "out")
     fix = json.loads((tmp_path / "out/report.json").read_bytes())["fix"]
     assert (tmp_path / "out/fixed.onnx").exists() and fix["checked"]["passed"] is None
+    assert [(row["right"], row["remark"], row["chosen"]) for row in fix["candidates"]] == [(None, "not compared", True)]
     assert f"Not compared: {reason}" in fix["checked"]["summary"]
 
 

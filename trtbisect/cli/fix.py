@@ -17,10 +17,10 @@ from trtbisect.report.build_command import build_command
 from trtbisect.support.errors import Interrupted
 from trtbisect.support.files import Json
 from trtbisect.support.system import native
-from trtbisect.support.text import clipped, counted, listed, part_in_percent
+from trtbisect.support.text import cause_in_a_line, counted, listed, part_in_percent
 
 _MOST_NAMES = 4
-_LONGEST_CAUSE = 240
+_LONGEST_LIST = 240
 
 
 def fix(
@@ -99,7 +99,7 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
         yield "Results", fix["checked"]["summary"]
     if names := exclusion(report):
         where = f"{folder / 'report.html'} has the {counted(len(fix['int8']['nodes_to_exclude']), 'node')} to exclude."
-        yield "Quantizer", names if len(names) <= _LONGEST_CAUSE else where
+        yield "Quantizer", names if len(names) <= _LONGEST_LIST else where
     if fix["milliseconds"] is not None and not table:
         yield "Time", f"{fix['milliseconds']:.3g} ms on the GPU for one run, on the first set of inputs."
     for number, stage in enumerate(fix["stages"], 1):
@@ -132,7 +132,7 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
     for bug in fix["bugs"]:
         yield (
             "TensorRT bug",
-            f"{clipped(bug['cause'], _LONGEST_CAUSE)}\nSend {folder / (bug['bundle'] or bug['repro'])}",
+            f"{cause_in_a_line(bug['cause'])}\nSend {folder / (bug['bundle'] or bug['repro'])}",
         )
     yield "Report", str(folder / "report.html")
     yield from (("Note", note) for note in report["notes"])
@@ -140,5 +140,5 @@ def _rows(report: Json, folder: Path) -> Iterator[Row]:
 
 def _details(item: Json) -> Iterator[str]:
     if item["nodes"] or (item["cause"] and "options" in item and item["cause"] not in item["next_step"]):
-        yield f"Cause: {clipped(' '.join(item['cause'].split()), _LONGEST_CAUSE)}"
+        yield f"Cause: {cause_in_a_line(item['cause'])}"
     yield from (f"From {source}" for source in item["sources"][:_MOST_NAMES])

@@ -12,9 +12,8 @@ from trtbisect.jobs.api import Result
 from trtbisect.support.errors import InputError
 from trtbisect.support.files import Json
 from trtbisect.support.system import native
-from trtbisect.support.text import clipped
+from trtbisect.support.text import cause_in_a_line
 
-_LONGEST_CAUSE = 240
 _MOST_LINES = 24
 _ENDINGS = {
     "passed": "passed",
@@ -58,7 +57,7 @@ def program_rows(report: Json) -> Iterator[Row]:
     yield "Program", f"Its build {captured['chosen']} of {captured['builds']}, {made}, {_ENDINGS[captured['ending']]}."
     if captured["differences"]:
         if captured["cause"]:
-            yield "Cause", clipped(captured["cause"], _LONGEST_CAUSE)
+            yield "Cause", cause_in_a_line(captured["cause"])
         yield "Differences", "\n".join(captured["differences"])
         yield "Next", report["next_step"]
     elif captured["unrecorded"]:

@@ -46,6 +46,11 @@ class Contender:
         return builds and not self.comparison.mismatch and not self.lacks_room
 
     @property
+    def is_unchecked(self) -> bool:
+        """Nothing speaks against it, but nothing could be compared."""
+        return self.is_right and self.comparison.passed is None and bool(self.comparison.reason)
+
+    @property
     def milliseconds(self) -> float | None:
         return self.result.milliseconds if self.result else None
 
@@ -145,7 +150,7 @@ class Contest:
                 it.comparison.deviation,
                 it.milliseconds,
                 it.result.engine_bytes if it.result else None,
-                it.is_right,
+                None if it.is_unchecked else it.is_right,
                 it is chosen,
                 _remark(it),
                 it.loss,
@@ -233,4 +238,6 @@ def _remark(contender: Contender) -> str:
         return "does not build"
     if contender.comparison.mismatch:
         return "wrong"
+    if contender.is_unchecked:
+        return "not compared"
     return "too near the limit" if contender.lacks_room else ""

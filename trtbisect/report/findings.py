@@ -221,7 +221,7 @@ class CandidateRow:
     deviation: float | None
     milliseconds: float | None
     bytes: int | None
-    right: bool
+    right: bool | None
     chosen: bool
     remark: str
     """Why it is not right."""

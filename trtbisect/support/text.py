@@ -80,6 +80,10 @@ def clipped(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def cause_in_a_line(cause: str) -> str:
+    return clipped(" ".join(cause.split()), 240)
+
+
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 

@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from trtbisect.support.text import clipped
-
-_LONGEST_CAUSE = 240
+from trtbisect.support.text import cause_in_a_line
 
 
 class OutOfTime(Exception):
@@ -106,7 +104,7 @@ class Meter:
             self._tell(news)
 
     def announce_failure(self, what: str, cause: str) -> None:
-        self.announce(f"{what}: {clipped(' '.join(cause.split()), _LONGEST_CAUSE)}")
+        self.announce(f"{what}: {cause_in_a_line(cause)}")
 
     def _switch(self, phase: str) -> str:
         with self._lock:

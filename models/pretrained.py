@@ -78,6 +78,7 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "whisper": lambda: _speech("openai/whisper-tiny", _eager("openai/whisper-tiny").encoder, 8),
     "smollm2": lambda: _text("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModel),
     "flan-t5": lambda: _text("google/flan-t5-small", transformers.T5EncoderModel),
+    "distilbert": lambda: _text("distilbert/distilbert-base-uncased", transformers.AutoModel),
     "distilgpt2": lambda: _text("distilbert/distilgpt2", transformers.AutoModel),
     "dinov2": lambda: _pictures(_eager("facebook/dinov2-small")),
     "resnet-18": lambda: _pictures(_eager("microsoft/resnet-18", transformers.AutoModelForImageClassification)),

@@ -18,7 +18,7 @@ from scripts.bench.engine_suite import GPU_FLAGS, deviation
 from scripts.bench.setup import Setup
 from scripts.bench.table import head, row
 
-_NETWORKS = ("t5", "flan-t5", "whisper", "dinov2", "resnet-18")
+_NETWORKS = ("t5", "flan-t5", "whisper", "dinov2", "resnet-18", "distilbert")
 _REBUILDS = 3
 _TOLERANCE, _NOISE = 0.02, 1.1
 _BUILDS_TO_THE_FIRST, _BUILDS_TO_THE_END = 3, 5

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 import trtbisect
+from tests.accuracy.test_half_precision import INPUTS, NORM, network
 from tests.accuracy.test_noise import LARGE, overflowing
 from tests.hard_models import normal, parsed
 from tests.repair.test_decoders import CACHED, PROMPT, WEIGHTS
@@ -34,6 +35,14 @@ def test_an_engine_with_noise_is_checked_through_its_twin(tmp_path, gpu_python, 
 def test_a_decoder_runs_for_several_steps_from_its_prompt(tmp_path, gpu_python, gpu_flags):
     checked = fixed(parsed(CACHED, 17, w=WEIGHTS[0]), {"x": PROMPT["x"]}, tmp_path, gpu_python, gpu_flags)["checked"]
     assert (checked["by"], checked["passed"], "7 steps" in checked["summary"]) == ("engine", True, True)
+
+
+def test_the_fp32_engine_stands_for_a_model_with_a_plugin(tmp_path, gpu_python, gpu_flags, on_8_5):
+    proto = network(f"{NORM.replace('unit', 'scaled')} unit = CustomGeluPluginDynamic<type_id=0>(scaled)")
+    report = fixed(proto, INPUTS, tmp_path, gpu_python, ["--fp16", *gpu_flags])
+    rows = {row["name"]: row for row in report["candidates"]}
+    assert (rows["fp16"]["right"], rows["mixed"]["right"]) == (False, True), rows
+    assert rows["mixed"]["deviation"] < 0.02 and rows["mixed"]["milliseconds"]
 
 
 def test_a_program_with_a_calibrator_is_captured(tmp_path, monkeypatch, gpu_python):

@@ -84,6 +84,29 @@ def test_on_weak_typing_a_result_without_an_engine_is_a_prediction(fixed):
     assert fixed(network(HEALTHY), OnnxRuntimeBuilder())["checked"]["prediction"] is False
 
 
+def test_a_prediction_needs_a_margin_that_an_engine_does_not(fixed):
+    """Plain fp16 takes about a third of this tolerance on the CPU."""
+    tolerance = 3 * chosen(fixed(network(HEALTHY), OnnxRuntimeBuilder(), run=False))["deviation"]
+    assert chosen(fixed(network(HEALTHY), OnnxRuntimeBuilder(), tolerance=tolerance))["name"] == "fp16"
+    predicted = fixed(network(HEALTHY), OnnxRuntimeBuilder(), tolerance=tolerance, run=False)
+    assert {row["name"]: row["remark"] for row in predicted["candidates"]}["fp16"] == "too near the limit"
+    assert not predicted["checked"]["prediction"] or predicted["deviation"] <= tolerance / 4
+
+
+@pytest.mark.parametrize(("half", "is_tried_again"), [(0.5, True), (0.88, False)])
+def test_a_wrong_engine_is_not_cured_if_it_is_too_slow_already(half, is_tried_again, fixed):
+    class Drifting(Timed):
+        def compute(self, proto, inputs, settings):
+            return {
+                name: it * np.float32(1.05 if settings.fp16 else 1) for name, it in run_model(proto, inputs).items()
+            }
+
+    builder = Drifting(1, 0.9, half)
+    assert chosen(fixed(network(HEALTHY), builder))["name"] == "tf32"
+    in_half = [it for it in builder.requests if it.goal == "run" and it.settings.fp16]
+    assert in_half and (len(in_half) > 1) == is_tried_again
+
+
 @pytest.mark.parametrize("cut", [KeyboardInterrupt, OutOfTime, ZeroDivisionError])
 def test_a_run_that_is_cut_off_after_the_first_right_candidate_leaves_a_right_model(cut, fix, monkeypatch):
     """At each change of phase in turn, on real TensorRT-RTX. Each kind of cut takes a third of them."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from trtbisect.accuracy.judge import Judge, rounds
-from trtbisect.accuracy.precision.doubt import Doubt
+from trtbisect.accuracy.precision.doubt import Doubt, margin_without_an_engine
 from trtbisect.accuracy.precision.plan import Fp32Plan, half_name
 from trtbisect.accuracy.precision.speed import gpu_seconds, share_in_half
 from trtbisect.accuracy.quantization.calibration import is_calibrated
@@ -92,7 +93,7 @@ class Contest:
         self._repair, self._on_better = repair, on_better
         self._trials = repair.staging.isolation.trials
         self._contenders: dict[tuple[str, ...], Contender] = {}
-        self.is_open = False
+        self.is_open = self._is_timed = False
         self.plan: Fp32Plan | None = None
         """For the precision that was asked for."""
         self.best: Contender | None = None
@@ -110,12 +111,12 @@ class Contest:
         self.is_open = rounds(repair.staging.stages(start.case)) and (repair.split or not start.layout.is_split)
         if not self.is_open:
             return self._settle(start)
-        is_timed = bool(half_type(start.case.settings)) and repair.staging.runs_engines(start.case, self._judge)
-        doubt, waiting = self._doubt(start, is_timed), list[Position]()
+        self._is_timed = bool(half_type(start.case.settings)) and repair.staging.runs_engines(start.case, self._judge)
+        doubt, waiting = self._doubt(start), list[Position]()
         if doubt.has_alternatives and (widest := self._on_cpu(next(self._candidates(start, doubt)))).is_right:
             widest = self._settle(widest.position)
             if (cured := _in_half_again(start, widest)) is not start:
-                start, doubt = cured, self._doubt(cured, is_timed)
+                start, doubt = cured, self._doubt(cured)
         for position in self._candidates(start, doubt):
             waiting.append(position)
             if (
@@ -125,7 +126,7 @@ class Contest:
             ):
                 continue  # A mix that has left nothing in half precision.
             contender = self._on_cpu(position)
-            if is_timed and self.best and contender.is_right and not contender.result:
+            if self._is_timed and self.best and contender.is_right and not contender.result:
                 self._settle(position)
         self.plan = doubt.plan
         self._on_cpu(start, only_if_wrong=True)
@@ -158,9 +159,10 @@ class Contest:
             for number, (name, it) in enumerate(zip(names, contenders, strict=True))
         ]
 
-    def _doubt(self, start: Position, is_timed: bool) -> Doubt:
+    def _doubt(self, start: Position) -> Doubt:
         deliver = partial(self._repair.staging.stages, layout=start.layout)
-        return Doubt(start.case, self._judge, deliver, self._trials, is_timed=is_timed)
+        margin = 1 if self._is_timed else margin_without_an_engine(deliver(start.case), self._judge)
+        return Doubt(start.case, self._judge, deliver, self._trials, is_timed=self._is_timed, margin=margin)
 
     def _candidates(self, start: Position, doubt: Doubt) -> Iterator[Position]:
         fault = replace(of_results(self._trials, doubt), evidence=Evidence.CHOICE_OF_PRECISION)
@@ -181,7 +183,8 @@ class Contest:
     def _settle(self, position: Position) -> Contender:
         """Builds it, with the cures that it needs. That may make another candidate of it."""
         self._contenders.pop(_key(self._repair.staging.stages(position.case, position.layout)), None)
-        for result in self._repair.run_from(position, is_rounding_settled=self.is_open):
+        to_beat = self.best.milliseconds / _AS_FAST if self.best and self.best.milliseconds else math.inf
+        for result in self._repair.run_from(position, is_rounding_settled=self.is_open, milliseconds_to_beat=to_beat):
             stages = [piece.built for piece in result.pieces]
             contender = self._judged(result.position, stages, result)
             known = self._contenders.get(_key(stages))
@@ -199,9 +202,10 @@ class Contest:
         with self._trials.meter.during("comparing"):
             verdict = judge.decide(stages, result.on_engine) if result else judge.decide(stages, stop_above=1)
             has_wider = self.is_open and self.best is not None and (rounds(stages) or any(map(uses_tf32, stages)))
-            lacks_room = (
-                has_wider and bool(verdict.passed) and not (verdict.has_room and judge.compare(stages).has_room)
-            )
+            gets_an_engine = verdict.runner == "engine" if result else self._is_timed
+            margin = 1 if gets_an_engine else margin_without_an_engine(stages, judge)
+            is_narrow = has_wider and bool(verdict.passed)
+            lacks_room = is_narrow and not (verdict.has_margin(margin) and judge.compare(stages).has_room)
         return Contender(position, stages, toolchain, judge, verdict, lacks_room, result)
 
     @staticmethod

@@ -46,6 +46,10 @@ class State(enum.Enum):
     STUCK = enum.auto()
 
 
+class _Beaten(Exception):
+    """An engine rounds too much and is too slow already. More nodes in fp32 would only make it slower."""
+
+
 @dataclass(frozen=True)
 class BuiltPosition:
     """A position whose stages were built."""
@@ -109,15 +113,20 @@ class Repair:
             pass
         return state is not State.STUCK
 
-    def run_from(self, position: Position, is_rounding_settled: bool) -> list[BuiltPosition]:
+    def run_from(
+        self, position: Position, is_rounding_settled: bool, milliseconds_to_beat: float
+    ) -> list[BuiltPosition]:
         """The engines that were wrong on the way, and last the one that it ends with."""
         if position is self.position:
             self.course.go_to(position)
         else:
             self.course.start_from(position)
         self._rounding_is_settled_for = position.case if is_rounding_settled else None
-        self._wrong_engines = []
-        builds = self._run() and self._stages_fit()
+        self._wrong_engines, self._milliseconds_to_beat = [], milliseconds_to_beat
+        try:
+            builds = self._run() and self._stages_fit()
+        except _Beaten:
+            return self._wrong_engines
         return [*self._wrong_engines, self._result(self.position, builds, self.course.on_engine)]
 
     def _run(self) -> bool:
@@ -212,7 +221,10 @@ class Repair:
     def _engine_comparison(self, position: Position) -> Comparison | None:
         comparison = self.staging.engine_comparison()
         if comparison and comparison.mismatch:
-            self._wrong_engines.append(self._result(position, True, comparison))
+            self._wrong_engines.append(result := self._result(position, True, comparison))
+            is_slow = (result.milliseconds or 0) >= self._milliseconds_to_beat
+            if is_slow and self._doubt(comparison.mismatch).may_be_rounding:
+                raise _Beaten
         return comparison
 
     def _doubt(self, mismatch: Mismatch | None) -> Doubt:

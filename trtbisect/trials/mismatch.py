@@ -140,6 +140,10 @@ class Comparison:
         """Whether other inputs are likely to pass too: the worst set is as far from the limit as from the best."""
         return 2 * self.excess - min((excess for _, excess in self.by_set), default=self.excess) <= 1
 
+    def has_margin(self, margin: float) -> bool:
+        """It has room, and would also pass with errors that many times as large."""
+        return self.has_room and margin * self.excess <= 1
+
     @property
     def excess(self) -> float:
         return max((gap.excess for gap in self.gaps.values()), default=0)

@@ -20,7 +20,19 @@ _ROUNDING_AT_MOST = 10
 _SAME_ERROR = 1 / 4
 """The CPU shows the engine's error if it shows this much of it."""
 _MARGIN = 3
+"""After an engine was wrong."""
+_MARGIN_OF_A_PREDICTION = 4
+"""On 8.5, DINOv2's engines were up to 3.3 times as far off as the CPU predicted."""
 _STRONGLY_TYPED = "Added --stronglyTyped, so that the file holds the precisions."
+
+
+def margin_without_an_engine(stages: Sequence[Built], judge: Judge) -> float:
+    """How many times closer than its limits the CPU must be, where TensorRT chooses the precisions by itself.
+
+    The error of a quantized model comes from its steps, and those are predicted well.
+    """
+    is_a_prediction = any(stage.settings.fp16 or stage.settings.bf16 for stage in stages)
+    return _MARGIN_OF_A_PREDICTION if is_a_prediction and not judge.float_form else 1
 
 
 @dataclass
@@ -33,6 +45,8 @@ class Doubt:
     """None before the first comparison."""
     is_timed: bool = False
     """The engines can be timed, and the fastest precision is wanted."""
+    margin: float = 1
+    """That the results need under the flags for half precision."""
 
     @property
     def toolchain(self) -> Toolchain:
@@ -69,10 +83,10 @@ class Doubt:
     def plan(self) -> Fp32Plan | None:
         with self.trials.meter.during("precision"):
             if self._has_room:
-                plan = plan_fp32(self.case, self.judge, self.deliver, self.toolchain)
+                plan = plan_fp32(self.case, self.judge, self.deliver, self.toolchain, self.margin)
                 if not (plan and plan.sentence and self._may_type_strongly):
                     return plan
-            return self._portable_plan(self.judge, 1)
+            return self._portable_plan(self.judge, 1 if self._may_type_strongly else self.margin)
 
     @cached_property
     def stricter_plan(self) -> Fp32Plan | None:
@@ -89,7 +103,7 @@ class Doubt:
 
     @cached_property
     def _has_room(self) -> bool:
-        return self.judge.compare(self.stages, stop_above=1).has_room
+        return self.judge.compare(self.stages, stop_above=1 / self.margin).has_margin(self.margin)
 
     @cached_property
     def _may_type_strongly(self) -> bool:

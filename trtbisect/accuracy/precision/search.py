@@ -60,7 +60,7 @@ def choose_fp32_nodes(case: Candidate, judge: Judge, deliver: Deliver, margin: f
     seen = [sample for sample in ranked if not sample.is_kept_back]
     # The search needs a set that shows the trouble.
     if not seen or (
-        margin * compared[seen[0]].excess <= _AIM < margin * before.excess and not _is_enough(before, margin)
+        margin * compared[seen[0]].excess <= _AIM < margin * before.excess and not before.has_margin(margin)
     ):
         judge.sets.release(ranked[0])
         seen.insert(0, ranked[0])
@@ -69,7 +69,7 @@ def choose_fp32_nodes(case: Candidate, judge: Judge, deliver: Deliver, margin: f
     is_bf16 = TensorProto.FLOAT16 not in {*(stage.precision for stage in stages), *_types_in(case)}
     risks = [] if is_bf16 else range_risks(nodes, peaks)
     keys = reserve = frozenset(key for risk in risks if risk.is_reserve for key in risk.keys)
-    if not _is_enough(before, margin) or (reserve and not _is_enough(judge.compare(search.stages(reserve)), margin)):
+    if not before.has_margin(margin) or (reserve and not judge.compare(search.stages(reserve)).has_margin(margin)):
         judge.sets.searched.update(sample.number for sample in seen)
         keys = search.with_room(reserve, [risk.keys for risk in risks if not risk.is_reserve])
         if search.excess(keys) > max(1, margin * before.excess / 2):  # The precision is not the cause.
@@ -86,10 +86,6 @@ def _compared(judge: Judge, stages: Sequence[Built], margin: float) -> dict[Samp
         if any(margin * found.excess > 1 for found in compared.values()):
             break
     return compared
-
-
-def _is_enough(comparison: Comparison, margin: float) -> bool:
-    return comparison.has_room and margin * comparison.excess <= 1
 
 
 def _types_in(case: Candidate) -> set[int]:
@@ -174,7 +170,7 @@ class _Search:
     def _lacks_room(self, keys: Keys) -> bool:
         """The search has used a few sets only. If the others disagree, the worst of them joins those."""
         judge, stages = self._judge, self.stages(keys)
-        if self.excess(keys) > 1 or _is_enough(found := judge.compare(stages, None, 1 / self._margin), self._margin):
+        if self.excess(keys) > 1 or (found := judge.compare(stages, None, 1 / self._margin)).has_margin(self._margin):
             return False
         number, _ = max(found.by_set, key=lambda entry: entry[1])
         worst = next(sample for sample in judge.samples(stages) if sample.number == number)

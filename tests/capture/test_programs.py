@@ -218,6 +218,18 @@ def test_a_mistake_of_the_program_is_shown_at_the_sizes_that_it_really_has(
     assert (blocked.code, advice in blocked.report["next_step"], "ONNX" in blocked.summary) == (5, True, False)
 
 
+def test_the_cause_is_why_a_layer_has_no_shape(watch, program):
+    text = """
+        a, b = (network.add_input(name, trt.float32, (4, size)) for name, size in (("a", 16), ("b", 17)))
+        product = network.add_matrix_multiply(a, trt.MatrixOperation.NONE, b, trt.MatrixOperation.TRANSPOSE)
+        network.mark_output(network.add_softmax(product.get_output(0)).get_output(0))
+        build()
+    """
+    ran = watch(*program(text))
+    assert [node["op"] for node in nodes_of(ran)] == ["MatrixMultiplyLayer"]
+    assert "but must match" in ran.report["failure"]["cause"]
+
+
 def test_a_workspace_that_is_too_small_for_any_tactic_is_no_bug(watch, program):
     text = """
         x, how = network.add_input("x", trt.float32, (1, 8, 8)), trt.MatrixOperation

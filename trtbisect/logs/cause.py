@@ -10,8 +10,11 @@ from trtbisect.logs.layers import closing_layer, is_foreign
 from trtbisect.logs.transcript import Message, Transcript, is_alarm, is_python_error
 
 _PARSER_FRAME = re.compile(r"While parsing node|ModelImporter\.cpp:\d{1,6}: (?:input|output|name|op_type): ")
-# A refused setting is left at its default and the build goes ahead; an invalid node's reason comes apart from it.
-_LESSER_ERROR = re.compile(r"(?:builderConfig\.cpp|IBuilderConfig)::set|Invalid Node - [^\n]{0,1000}\Z")
+# A refused setting is left at its default and the build goes ahead. The reason for an invalid node, or for one that
+# has no shape, comes in another message.
+_LESSER_ERROR = re.compile(
+    r"(?:builderConfig\.cpp|IBuilderConfig)::set|Invalid Node - [^\n]{0,1000}\Z|shape can not be computed for node"
+)
 _FATAL_WARNINGS = ("initialization failure", "Failed to create TensorrtExecutionProvider")
 _MEMORY = ("gpu-memory", "workspace")
 _KILLERS = ("environment", "host-memory", "gpu-memory", "assertion")

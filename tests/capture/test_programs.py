@@ -218,6 +218,11 @@ def test_a_mistake_of_the_program_is_shown_at_the_sizes_that_it_really_has(
     assert (blocked.code, advice in blocked.report["next_step"], "ONNX" in blocked.summary) == (5, True, False)
 
 
+def test_a_mistake_that_static_shapes_have_too_does_not_need_a_dynamic_one(watch, program):
+    report = watch(*program(HALVING.format(inputs=5, stride=1)), options=()).report
+    assert report["needs"] == ["No change of setting makes the repro build."]
+
+
 def test_the_cause_is_why_a_layer_has_no_shape(watch, program):
     text = """
         a, b = (network.add_input(name, trt.float32, (4, size)) for name, size in (("a", 16), ("b", 17)))

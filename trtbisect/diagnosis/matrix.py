@@ -124,7 +124,8 @@ def _needs(repro: Candidate, rows: list[Variation], passes: str) -> Iterator[str
         yield f"It needs {native.quoted(flags)}{together}."
     if profiles := len(repro.graph.per_profile):
         yield f"It needs its {profiles} profiles together."
-    if repro.settings.shapes and dynamic_axes(repro.graph):
+    fails_when_static = any((row.value, row.effect) == ("static", "fails") for row in rows)
+    if repro.settings.shapes and dynamic_axes(repro.graph) and not fails_when_static:
         yield "It needs a dynamic dimension."
     cures: dict[str, list[str]] = {}
     for row in rows:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +20,11 @@ from onnx import helper, numpy_helper
 from scripts.bench.setup import Setup
 from scripts.bench.table import head, row
 from trtbisect.capture.program import run_program
+from trtbisect.capture.record import builds_in
 
 _PROGRAMS = Path(__file__).resolve().parents[2] / "examples/programs"
-_WIDTH, _MATRICES, _BLOCKS, _RUNS = 4096, 16, 333, 3
+_WIDTH, _MATRICES, _BLOCKS, _RUNS = 4096, 16, 333, 7
+_WARM_BYTES, _SECONDS_TO_COOL = 8 << 30, 5
 _HEAVY = f"""
 import importlib.util, sys, numpy as np
 trt = importlib.import_module("tensorrt" if importlib.util.find_spec("tensorrt") else "tensorrt_rtx")
@@ -51,19 +56,31 @@ def programs(setup: Setup) -> bool:
 
 def _watching(folder: Path, ways: list[str], python: str) -> None:
     _write_heavy_model(path := folder / "heavy.onnx")
-    head("The program's model", "Alone, s", "Watched, s", "Added")
-    for way in ways:
+    head("The program's model", "Memory", "Alone, s", "Watched, s", "Added")
+    for way, is_warm in itertools.product(ways, (True, False)):
         command, alone, watched = [python, "-c", _HEAVY, way, str(path)], [], []
         for _ in range(_RUNS):
-            start = time.monotonic()
-            subprocess.run(command, check=True)
-            alone.append(time.monotonic() - start)
+            alone.append(_seconds(partial(subprocess.run, command, check=True), is_warm))
             with tempfile.TemporaryDirectory(dir=folder) as records:
-                start = time.monotonic()
-                assert run_program(command, Path(records), None, None).exit_code == 0
-                watched.append(time.monotonic() - start)
+                watched.append(_seconds(partial(_watch, command, Path(records)), is_warm))
         before, after = statistics.median(alone), statistics.median(watched)
-        row(_WAYS[way], f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:.0%}")
+        row(_WAYS[way], "Warm" if is_warm else "Cold", f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:.0%}")
+
+
+def _watch(command: list[str], records: Path) -> None:
+    assert run_program(command, records, None, None).exit_code == 0
+    assert builds_in(records)[0].passed
+
+
+def _seconds(run: Callable[[], object], is_warm: bool) -> float:
+    """A virtual machine may give its free memory back to its host. Its first use is then several times as slow."""
+    if is_warm:
+        np.ones(_WARM_BYTES, np.uint8)
+    else:
+        time.sleep(_SECONDS_TO_COOL)
+    start = time.monotonic()
+    run()
+    return time.monotonic() - start
 
 
 def _write_heavy_model(path: Path) -> None:

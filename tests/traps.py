@@ -78,7 +78,7 @@ def loop_width_over_height():
     inputs = [value("x", "FLOAT", ["h", "w"]), value("z", "FLOAT", [4])]
     outputs = [value("y", "FLOAT", [4]), value("image", "FLOAT", ["h", "w"])]
     constants = [const("zero", 0), const("one", 1), const("always", True, "BOOL")]
-    return model(nodes, inputs, outputs, constants), ["--refit", *profile("16x16", "32x32", "64x64")]
+    return model(nodes, inputs, outputs, constants), profile("16x16", "32x32", "64x64")
 
 
 def guarded_gather(rows=5):

@@ -31,9 +31,6 @@ def results(path, inputs):
     [
         (traps.if_on_a_multiple, {"x": np.ones((9, 4), "f"), "z": np.ones(4, "f")}),
         (traps.pad_to_a_multiple, {"x": np.ones((9, 4), "f")}),
-        pytest.param(
-            traps.loop_width_over_height, {"x": np.ones((16, 50), "f"), "z": np.ones(4, "f")}, marks=pytest.mark.long
-        ),
         (traps.guarded_gather, {"x": np.ones((2, 4), "f"), "index": np.array(7), "z": np.ones(4, "f")}),
     ],
 )

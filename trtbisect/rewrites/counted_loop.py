@@ -14,7 +14,7 @@ _NO_COUNTER = "the end of the Loop does not follow from a counter."
 _ENDLESS = 2**31 - 1
 
 
-@rewrite("Gave {nodes} a number of turns, in the place of its condition.", "Loop")
+@rewrite("Gave {nodes} a number of iterations, in the place of its condition.", "Loop")
 def count_the_turns(splice: Splice, node: NodeProto) -> None:
     (body,) = bodies(node)
     if not node.input[1] or _source(splice, body.output[0].name) == body.input[1].name:

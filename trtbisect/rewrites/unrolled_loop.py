@@ -10,13 +10,13 @@ from trtbisect.rewrites.tools.splice import Declined, Splice
 _MOST_NODES = 4096
 
 
-@rewrite("Replaced {nodes} with one copy of the body for each turn.", "Loop")
+@rewrite("Replaced {nodes} with one copy of the body for each iteration.", "Loop")
 def unroll_loops(splice: Splice, node: NodeProto) -> None:
     if has_nested_bodies(node):
         raise Declined("its body holds more control flow.")
     (body,), trips = bodies(node), splice.value(node.input[0])
     if trips is None or not _runs_to_the_end(splice, node, body):
-        raise Declined("its number of turns is not fixed.")
+        raise Declined("the Loop has no constant number of iterations, so its body cannot be written out.")
     count = int(trips.item())
     if count <= 0:
         raise Declined("it never runs.")

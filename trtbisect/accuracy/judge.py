@@ -285,3 +285,8 @@ def _largest(stages: Sequence[Built]) -> Graph:
 def rounds(stages: Sequence[Built]) -> bool:
     """Whether half precision is in play."""
     return any(stage.precision or has_halves(stage.graph) for stage in stages)
+
+
+def has_half_flags(stages: Sequence[Built]) -> bool:
+    """Then TensorRT chooses the precisions by itself, and the CPU can only predict the results."""
+    return any(half_type(stage.settings) for stage in stages)

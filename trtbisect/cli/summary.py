@@ -105,12 +105,11 @@ _OTHER_BUILDS = (
     without("--python --trtexec --check", "Use the failing TensorRT (--python, --trtexec)."),
     without("--check", "Or use your own program as the test (--check)."),
 )
-_OTHER_FAILURES = (
-    without("--run --accuracy --check", "For a failure while the engine runs, add --run."),
-    without("--accuracy --check", "For wrong results, add --accuracy."),
-    without("--repeat", "For a rare failure, add --repeat N."),
-)
-_BY_SOURCE = {"onnx": _OTHER_FAILURES, "layers": _OTHER_FAILURES[::2]}
+_WHILE_IT_RUNS = without("--run --accuracy --check", "For a failure while the engine runs, add --run.")
+_WRONG_RESULTS = without("--accuracy --check", "For wrong results, add --accuracy.")
+_RARE = without("--repeat", "For a rare failure, add --repeat N.")
+_OTHER_FAILURES = (_WHILE_IT_RUNS, _WRONG_RESULTS, _RARE)
+_BY_SOURCE = {"onnx": _OTHER_FAILURES, "layers": (_WHILE_IT_RUNS, _RARE)}
 """For a program's build. The results of layers cannot be compared."""
 
 

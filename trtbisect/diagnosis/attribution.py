@@ -55,7 +55,7 @@ def attribute(
         give = "Give the real sizes with --minShapes, --optShapes and --maxShapes."
         return Attribution("flags", f"The sizes of the dynamic dimensions were only assumed. {give}")
     if failure.kind == "shape" and graph.faulty_points and has_layers(graph.model):
-        return _for_layers(failure, graph)
+        return Attribution("model", _for_layers(failure, graph, advice))
     if failure.kind == "shape" and graph.faulty_points:
         return _for_sizes(whole, points_to_fix)
     # The checker also objects to operators that it does not know, and to mistakes that TensorRT never gets to.
@@ -82,16 +82,12 @@ def attribute(
     return Attribution("unknown", f"The evidence does not say whether TensorRT or the model is at fault. {advice}")
 
 
-def _for_layers(failure: Failure, graph: Graph) -> Attribution:
+def _for_layers(failure: Failure, graph: Graph, advice: str) -> str:
     if (known := known_error(failure)) and known.at_fault == "model":
-        return Attribution("model", next_step(failure))
+        return advice
     if graph.faulty_points.issuperset((MIN, OPT, MAX)):
-        return Attribution(
-            "model", "Your program gives this layer shapes that do not fit. Mend it, or those before it."
-        )
-    return Attribution(
-        "model", "This layer fits only some of the shapes in your profile. Mend it, or narrow the range."
-    )
+        return "Your program gives this layer shapes that do not fit. Mend it, or those before it."
+    return "This layer fits only some of the shapes in your profile. Mend it, or narrow the range."
 
 
 def _for_sizes(whole: Candidate, points_to_fix: bool) -> Attribution:

@@ -43,6 +43,7 @@ class Flaw:
 class ModelCheck:
     def __init__(self, runtime: Runtime, graph: Graph, given: Sequence[Inputs] = ()) -> None:
         self._graph, self._runtime, self._running = graph, runtime, unrounded(graph)
+        self._digest = digest_of_model(graph)
         self._given = [self._run(inputs) for inputs in given[:1]]
         points = (MIN, OPT, MAX) if any(shape.min != shape.max for shape in graph.shapes.values()) else (OPT,)
         is_settled = len(points) == 1 and any(not run.error for run in self._given)
@@ -98,7 +99,7 @@ class ModelCheck:
             run = run_on(self._runtime, self._running, inputs, anyhow=False)
             return not run.error
 
-        remembered(self._runtime, ("runs", digest_of_model(self._graph), digest_of(inputs)), passes)
+        remembered(self._runtime, ("runs", self._digest, digest_of(inputs)), passes)
         return Run(error=run.error, finished=run.finished, loaded=run.loaded)
 
     def _spelled(self, at: int) -> str:

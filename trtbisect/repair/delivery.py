@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from trtbisect.accuracy.judge import Judge, rounds
+from trtbisect.accuracy.judge import Judge, has_half_flags, rounds
 from trtbisect.accuracy.precision.nodes import touching_types
 from trtbisect.accuracy.precision.plan import Fp32Plan
 from trtbisect.graph.noise import draws
@@ -88,7 +88,7 @@ def _of_values(
     lines += _how_it_was_run(judge, is_engine)
     if judge.sets.searched and (held_out := judge.held_out(comparison)):
         lines.append(f"The search did not see {held_out} of these sets.")
-    is_a_prediction = not is_engine and any(stage.settings.fp16 or stage.settings.bf16 for stage in stages)
+    is_a_prediction = not is_engine and has_half_flags(stages)
     if is_a_prediction:
         lines.append("This is a prediction: this TensorRT chooses the precisions by itself.")
     if on_engine and on_engine.passed and not is_engine:

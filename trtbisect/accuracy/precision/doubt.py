@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from trtbisect.accuracy.judge import Judge, rounds
+from trtbisect.accuracy.judge import Judge, has_half_flags, rounds
 from trtbisect.accuracy.precision.plan import Fp32Plan, plan_fp32
 from trtbisect.accuracy.precision.search import Deliver
 from trtbisect.builders.base import Toolchain
@@ -31,8 +31,7 @@ def margin_without_an_engine(stages: Sequence[Built], judge: Judge) -> float:
 
     The error of a quantized model comes from its steps, and those are predicted well.
     """
-    is_a_prediction = any(stage.settings.fp16 or stage.settings.bf16 for stage in stages)
-    return _MARGIN_OF_A_PREDICTION if is_a_prediction and not judge.float_form else 1
+    return _MARGIN_OF_A_PREDICTION if has_half_flags(stages) and not judge.float_form else 1
 
 
 @dataclass

@@ -46,12 +46,20 @@ def _seconds_by_node(stage: Built, toolchain: Toolchain) -> Iterator[float]:
             yield max(moving, operations(graph, node, OPT) / rate)
         else:
             yield _FUSED * moving
-    # A strongly typed network fuses its Casts. A weakly typed one starts a kernel for each, as for each product.
-    for node in all_nodes(graph.nodes) if not toolchain.types_strongly(stage.settings) else ():
-        if is_product(node):
-            yield _KERNEL_SECONDS
-        elif _is_border(graph, node):
-            yield _KERNEL_SECONDS / 2 + 6 * elements(graph, node.output[0], OPT) / _BYTES_PER_SECOND
+    if not toolchain.types_strongly(stage.settings):
+        yield from _seconds_of_weak_typing(graph)
+
+
+def _seconds_of_weak_typing(graph: Graph) -> Iterator[float]:
+    """A border beside a product gets a kernel of its own. Any other is fused, as all are under strong typing."""
+    products = list(filter(is_product, all_nodes(graph.nodes)))
+    at_products = {name for node in products for name in (*node.input, *node.output)}
+    yield len(products) * _KERNEL_SECONDS
+    for node in all_nodes(graph.nodes):
+        if _is_border(graph, node):
+            moving = 6 * elements(graph, node.output[0], OPT) / _BYTES_PER_SECOND
+            is_fused = at_products.isdisjoint([*node.input, *node.output])
+            yield _FUSED * moving if is_fused else _KERNEL_SECONDS / 2 + moving
 
 
 def _computing(graph: Graph) -> Iterator[NodeProto]:

@@ -52,13 +52,13 @@ class SummingInFp16(OnnxRuntimeBuilder):
 WEIGHTS = {
     "w": np.random.default_rng(1).uniform(0, 1.4, (4096, 8)).astype("f"),
     "offset": np.float32(1380),
-    "v": np.eye(8, dtype="f"),
+    "v": np.tile(np.eye(8, dtype="f"), 1024),  # Enough work to gain from fp16.
 }
 
 
 @pytest.mark.parametrize("strongly_typed", [False, True])
 def test_a_long_sum_that_matters_stays_in_fp32_and_the_rest_in_fp16(strongly_typed, tmp_path, monkeypatch):
-    text = "g (float[4,4096] x) => (float[4,8] y) { h = MatMul(x, w) rest = Sub(h, offset) y = MatMul(rest, v) }"
+    text = "g (float[4,4096] x) => (float[4,8192] y) { h = MatMul(x, w) rest = Sub(h, offset) y = MatMul(rest, v) }"
     proto = parsed(text, 17, **WEIGHTS)
     for node, name in zip(proto.graph.node, ["long", "difference", "short"], strict=True):
         node.name = name

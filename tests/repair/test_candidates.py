@@ -12,7 +12,7 @@ import pytest
 
 import trtbisect as package
 from tests.accuracy.support import error_of, given
-from tests.accuracy.test_half_precision import INPUTS, OTHERS, network
+from tests.accuracy.test_half_precision import INPUTS, NORM, OTHERS, network
 from tests.diagnosis.test_workarounds import builds
 from tests.hard_models import normal, parsed
 from tests.standin_runtime import OnnxRuntimeBuilder, run_model
@@ -105,6 +105,33 @@ def test_a_wrong_engine_is_not_cured_if_it_is_too_slow_already(half, is_tried_ag
     assert chosen(fixed(network(HEALTHY), builder))["name"] == "tf32"
     in_half = [it for it in builder.requests if it.goal == "run" and it.settings.fp16]
     assert in_half and (len(in_half) > 1) == is_tried_again
+
+
+@pytest.mark.parametrize(("fp32", "is_built"), [(1, True), (10, False)])
+def test_a_mix_is_not_built_if_its_part_in_fp32_is_too_slow_alone(fp32, is_built, fixed):
+    """The engines drift until a product is in fp32, with TF32 off."""
+
+    class Drifting(Timed):
+        def compute(self, proto, inputs, settings):
+            is_off = settings.fp16 and not settings.no_tf32
+            return {name: it * np.float32(1.05 if is_off else 1) for name, it in run_model(proto, inputs).items()}
+
+    builder = Drifting(fp32, 0.9, 0.5)
+    report = fixed(network("big = MatMul(h, w) " + NORM.replace("(h", "(big").replace(" h)", " big)")), builder)
+    assert chosen(report)["name"].startswith("mixed" if is_built else "tf32")
+    assert any(it.settings.fp16 and it.settings.no_tf32 for it in builder.requests if it.goal == "run") == is_built
+
+
+def test_without_an_engine_borders_between_fused_nodes_do_not_outweigh_the_products(fixed):
+    """Each norm overflows, as in T5, whose mix is a third faster than TF32 on 8.5."""
+    steps = "".join(
+        f"a{n} = Tanh(x{n}) p{n} = MatMul(a{n}, w) h{n} = Relu(p{n}) s{n} = Mul(h{n}, h{n}) "
+        f"m{n} = ReduceMean<axes=[1]>(s{n}) r{n} = Sqrt(m{n}) x{n + 1} = Div(h{n}, r{n}) "
+        for n in range(3)
+    )
+    proto = parsed(f"g (float[8,1024] x0) => (float[8,1024] x3) {{ {steps} }}", 17, w=20 * normal(1024, 1024))
+    report = fixed(proto, OnnxRuntimeBuilder(), {"x0": normal(8, 1024)}, run=False)
+    assert chosen(report)["name"].startswith("mixed")
 
 
 @pytest.mark.parametrize("cut", [KeyboardInterrupt, OutOfTime, ZeroDivisionError])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,6 +18,7 @@ from trtbisect.repair.attempts import attempts, step_of
 from trtbisect.repair.fault import Evidence, of_results
 from trtbisect.repair.history import Position
 from trtbisect.repair.loop import BuiltPosition, Repair
+from trtbisect.repair.time_to_beat import TimeToBeat
 from trtbisect.report.findings import CandidateRow
 from trtbisect.trials.candidate import Built
 from trtbisect.trials.lowering import half_type
@@ -119,12 +119,8 @@ class Contest:
                 start, doubt = cured, self._doubt(cured)
         for position in self._candidates(start, doubt):
             waiting.append(position)
-            if (
-                self.best
-                and position.plans
-                and not share_in_half(repair.staging.stages(position.case, position.layout))
-            ):
-                continue  # A mix that has left nothing in half precision.
+            if self._is_a_hopeless_mix(position):
+                continue
             contender = self._on_cpu(position)
             if self._is_timed and self.best and contender.is_right and not contender.result:
                 self._settle(position)
@@ -172,6 +168,18 @@ class Contest:
                 plans = [attempt.fix.plan] if attempt.fix.plan else []
                 yield replace(start, case=after, steps=[*start.steps, *steps], plans=[*start.plans, *plans])
 
+    def _is_a_hopeless_mix(self, position: Position) -> bool:
+        if not (self.best and position.plans):
+            return False
+        stages = self._repair.staging.stages(position.case, position.layout)
+        return not share_in_half(stages) or self._time_to_beat().is_out_of_reach_for(stages)
+
+    def _time_to_beat(self) -> TimeToBeat:
+        if not (self.best and self.best.milliseconds):
+            return TimeToBeat()
+        times = {it.name: it.milliseconds or 0 for it in self._contenders.values()}
+        return TimeToBeat(self.best.milliseconds / _AS_FAST, times.get("fp32", 0), times.get("tf32", 0))
+
     def _on_cpu(self, position: Position, only_if_wrong: bool = False) -> Contender:
         stages = self._repair.staging.stages(position.case, position.layout)
         if not (contender := self._contenders.get(_key(stages))):
@@ -183,8 +191,7 @@ class Contest:
     def _settle(self, position: Position) -> Contender:
         """Builds it, with the cures that it needs. That may make another candidate of it."""
         self._contenders.pop(_key(self._repair.staging.stages(position.case, position.layout)), None)
-        to_beat = self.best.milliseconds / _AS_FAST if self.best and self.best.milliseconds else math.inf
-        for result in self._repair.run_from(position, is_rounding_settled=self.is_open, milliseconds_to_beat=to_beat):
+        for result in self._repair.run_from(position, is_rounding_settled=self.is_open, to_beat=self._time_to_beat()):
             stages = [piece.built for piece in result.pieces]
             contender = self._judged(result.position, stages, result)
             known = self._contenders.get(_key(stages))

@@ -28,6 +28,7 @@ from trtbisect.repair.history import Position
 from trtbisect.repair.misread import first_misread
 from trtbisect.repair.obstacles import invalid_model
 from trtbisect.repair.staging import Piece
+from trtbisect.repair.time_to_beat import TimeToBeat
 from trtbisect.trials.candidate import Candidate
 from trtbisect.trials.mismatch import Comparison, Mismatch
 
@@ -47,7 +48,7 @@ class State(enum.Enum):
 
 
 class _Beaten(Exception):
-    """An engine rounds too much and is too slow already. More nodes in fp32 would only make it slower."""
+    """An engine rounds too much, and with more nodes in fp32 it would be slower than the best so far."""
 
 
 @dataclass(frozen=True)
@@ -113,16 +114,14 @@ class Repair:
             pass
         return state is not State.STUCK
 
-    def run_from(
-        self, position: Position, is_rounding_settled: bool, milliseconds_to_beat: float
-    ) -> list[BuiltPosition]:
+    def run_from(self, position: Position, is_rounding_settled: bool, to_beat: TimeToBeat) -> list[BuiltPosition]:
         """The engines that were wrong on the way, and last the one that it ends with."""
         if position is self.position:
             self.course.go_to(position)
         else:
             self.course.start_from(position)
         self._rounding_is_settled_for = position.case if is_rounding_settled else None
-        self._wrong_engines, self._milliseconds_to_beat = [], milliseconds_to_beat
+        self._wrong_engines, self._to_beat = [], to_beat
         try:
             builds = self._run() and self._stages_fit()
         except _Beaten:
@@ -222,7 +221,7 @@ class Repair:
         comparison = self.staging.engine_comparison()
         if comparison and comparison.mismatch:
             self._wrong_engines.append(result := self._result(position, True, comparison))
-            is_slow = (result.milliseconds or 0) >= self._milliseconds_to_beat
+            is_slow = (result.milliseconds or 0) >= self._to_beat.limit
             if is_slow and self._doubt(comparison.mismatch).may_be_rounding:
                 raise _Beaten
         return comparison
@@ -234,8 +233,11 @@ class Repair:
         """Only the engines of the full model can tell."""
 
         def gives_right_engines(fix: Fix) -> bool:
-            after = fix.apply(self.case)
-            if after is None or self.staging.first_unbuilt(after, self._judge):
+            if (after := fix.apply(self.case)) is None:
+                return False
+            if doubt.may_be_rounding and self._to_beat.is_out_of_reach_for(self.staging.stages(after)):
+                raise _Beaten
+            if self.staging.first_unbuilt(after, self._judge):
                 return False
             tried = replace(self.position, case=after, steps=[*self.position.steps, step_of(fault, fix, after)])
             is_a_candidate = evidence is Evidence.WRONG_RESULTS

@@ -68,6 +68,7 @@ ERROR = "[E] [TRT] "
             "--plugins",
         ),
         ("ModuleNotFoundError: No module named 'my_helpers'", "unknown", "PYTHONPATH", "pip install"),
+        ("ModuleNotFoundError: No module named 'onnx_helper'", "unknown", "PYTHONPATH", "pip install"),
         ("Export: failure after 0.1s: [WinError 127]", "machine", "doctor", "does not know"),
         ("[W] [TRT] Detected layernorm nodes in FP16: /a", None, "fix MODEL.onnx --fp16", "capture both"),
     ],

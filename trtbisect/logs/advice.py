@@ -137,7 +137,11 @@ _PACKAGES = {
     "tensorrt_libs": "tensorrt",
     "cv2": "opencv-python",
 }
-_ON_PYPI = ("numpy", "onnx", "polygraphy", "pycuda", "tensorrt", "torch")
+_ON_PYPI = (
+    *("numpy", "onnx", "onnx_graphsurgeon", "onnxruntime", "onnxscript", "onnxsim", "onnxslim", "polygraphy", "pycuda"),
+    *("tensorrt", "tensorrt_dispatch", "tensorrt_lean", "tensorrt_llm", "tensorrt_rtx"),
+    *("torch", "torch_tensorrt", "torchaudio", "torchvision"),
+)
 _ENVIRONMENT: tuple[tuple[tuple[str, ...], Advice], ...] = (
     (UNREACHABLE, "The command cannot reach the machine that builds. Once it can, the same command resumes."),
     (
@@ -243,7 +247,7 @@ def machine_fix(failure: Failure, run: Circumstances = UNKNOWN) -> str:
 def _install(module: str, on_windows: bool) -> str:
     package = _PACKAGES.get(module, module)
     own = " A portable program on Windows has its own, such as python_embeded\\python.exe." if on_windows else ""
-    if module not in _PACKAGES and not module.startswith(_ON_PYPI):  # A stranger may own that name on PyPI.
+    if module not in _PACKAGES and module not in _ON_PYPI:  # A stranger may own that name on PyPI.
         where = "If it is the program's own, add its folder to PYTHONPATH. Otherwise install its requirements."
         return f"The Python that runs the program does not find {module}. {where}{own}"
     return f"Install the package into the Python that runs the program: python -m pip install {package}.{own}"

@@ -45,6 +45,9 @@ def quiet_polygraphy() -> Iterator[None]:
 def digest_of(values: Mapping[str, Array], context: str = "") -> str:
     digest = hashlib.sha256(context.encode())
     for name, given in values.items():
-        array = np.asarray(given if isinstance(given, np.ndarray) else repr(given))  # Such as a sequence.
-        digest.update(repr((name, array.shape, array.dtype.name)).encode() + array.tobytes())
+        is_a_sequence = isinstance(given, list)
+        array = np.asarray(digest_of({str(n): it for n, it in enumerate(given)}) if is_a_sequence else given)
+        # An array of objects, such as strings, holds only their addresses.
+        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        digest.update(repr((name, array.shape, array.dtype.name)).encode() + content)
     return digest.hexdigest()

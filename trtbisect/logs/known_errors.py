@@ -328,8 +328,8 @@ _IN_THE_MODEL = (
         ("dilated deconv",),
         "compiler",
         "unsupported",
-        "This release cannot compile a ConvTranspose with these strides and dilations. Put zeros in its kernel in "
-        "the place of the dilation, or try another release.",
+        "This release cannot compile a ConvTranspose with these strides and dilations. A kernel with zeros in the "
+        "place of the dilation does the same. Or try another release.",
         beside=("not supported",),
         rewrite="spread_dilated_kernels",
     ),

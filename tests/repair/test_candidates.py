@@ -54,6 +54,16 @@ class Timed(OnnxRuntimeBuilder):
         return self._times[2 if settings.fp16 else 0 if settings.no_tf32 else 1]
 
 
+class Drifting(Timed):
+    def __init__(self, is_off, *times):
+        super().__init__(*times)
+        self._is_off = is_off
+
+    def compute(self, proto, inputs, settings):
+        factor = np.float32(1.05 if self._is_off(settings) else 1)
+        return {name: it * factor for name, it in run_model(proto, inputs).items()}
+
+
 @pytest.mark.parametrize(
     ("middle", "times", "name", "flags"),
     [
@@ -95,13 +105,7 @@ def test_a_prediction_needs_a_margin_that_an_engine_does_not(fixed):
 
 @pytest.mark.parametrize(("half", "is_tried_again"), [(0.5, True), (0.88, False)])
 def test_a_wrong_engine_is_not_cured_if_it_is_too_slow_already(half, is_tried_again, fixed):
-    class Drifting(Timed):
-        def compute(self, proto, inputs, settings):
-            return {
-                name: it * np.float32(1.05 if settings.fp16 else 1) for name, it in run_model(proto, inputs).items()
-            }
-
-    builder = Drifting(1, 0.9, half)
+    builder = Drifting(lambda settings: settings.fp16, 1, 0.9, half)
     assert chosen(fixed(network(HEALTHY), builder))["name"] == "tf32"
     in_half = [it for it in builder.requests if it.goal == "run" and it.settings.fp16]
     assert in_half and (len(in_half) > 1) == is_tried_again
@@ -110,13 +114,7 @@ def test_a_wrong_engine_is_not_cured_if_it_is_too_slow_already(half, is_tried_ag
 @pytest.mark.parametrize(("fp32", "is_built"), [(1, True), (10, False)])
 def test_a_mix_is_not_built_if_its_part_in_fp32_is_too_slow_alone(fp32, is_built, fixed):
     """The engines drift until a product is in fp32, with TF32 off."""
-
-    class Drifting(Timed):
-        def compute(self, proto, inputs, settings):
-            is_off = settings.fp16 and not settings.no_tf32
-            return {name: it * np.float32(1.05 if is_off else 1) for name, it in run_model(proto, inputs).items()}
-
-    builder = Drifting(fp32, 0.9, 0.5)
+    builder = Drifting(lambda settings: settings.fp16 and not settings.no_tf32, fp32, 0.9, 0.5)
     report = fixed(network("big = MatMul(h, w) " + NORM.replace("(h", "(big").replace(" h)", " big)")), builder)
     assert chosen(report)["name"].startswith("mixed" if is_built else "tf32")
     assert any(it.settings.fp16 and it.settings.no_tf32 for it in builder.requests if it.goal == "run") == is_built

@@ -10,9 +10,9 @@ from trtbisect.accuracy.judge import Judge, rounds
 from trtbisect.accuracy.precision.doubt import Doubt, margin_without_an_engine
 from trtbisect.accuracy.precision.plan import Fp32Plan, half_name
 from trtbisect.accuracy.precision.speed import gpu_seconds, share_in_half
-from trtbisect.accuracy.quantization.calibration import is_calibrated
+from trtbisect.accuracy.quantization.calibration import runs_quantized
 from trtbisect.accuracy.rounding import has_halves
-from trtbisect.accuracy.tolerance import has_steps, uses_tf32
+from trtbisect.accuracy.tolerance import uses_tf32
 from trtbisect.builders.base import Toolchain
 from trtbisect.repair.attempts import attempts, step_of
 from trtbisect.repair.fault import Evidence, of_results
@@ -26,6 +26,8 @@ from trtbisect.trials.mismatch import Comparison
 
 _AS_FAST = 1.05
 """Within this factor of the fastest, the wider candidate wins."""
+_ALL_FP32, _ALL_TF32 = (False, 0.0, False), (False, 0.0, True)
+"""As values of `Contender.narrowness`."""
 
 
 @dataclass(eq=False)
@@ -65,7 +67,7 @@ class Contender:
 
     @property
     def is_quantized(self) -> bool:
-        return any(has_steps(stage.graph) or is_calibrated(stage.case) for stage in self.stages)
+        return runs_quantized(self.stages)
 
     @property
     def loss(self) -> float | None:
@@ -177,8 +179,8 @@ class Contest:
     def _time_to_beat(self) -> TimeToBeat:
         if not (self.best and self.best.milliseconds):
             return TimeToBeat()
-        times = {it.name: it.milliseconds or 0 for it in self._contenders.values()}
-        return TimeToBeat(self.best.milliseconds / _AS_FAST, times.get("fp32", 0), times.get("tf32", 0))
+        times = {it.narrowness: it.milliseconds or 0 for it in self._contenders.values()}
+        return TimeToBeat(self.best.milliseconds / _AS_FAST, times.get(_ALL_FP32, 0), times.get(_ALL_TF32, 0))
 
     def _on_cpu(self, position: Position, only_if_wrong: bool = False) -> Contender:
         stages = self._repair.staging.stages(position.case, position.layout)

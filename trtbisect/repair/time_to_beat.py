@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtbisect.accuracy.precision.speed import share_in_half
-from trtbisect.accuracy.tolerance import has_steps, uses_tf32
+from trtbisect.accuracy.quantization.calibration import runs_quantized
+from trtbisect.accuracy.tolerance import uses_tf32
 from trtbisect.trials.candidate import Built
 
 
@@ -22,7 +23,7 @@ class TimeToBeat:
 
     def is_out_of_reach_for(self, stages: Sequence[Built]) -> bool:
         """Even if all that is in half precision took no time."""
-        if any(has_steps(stage.graph) or stage.settings.int8 for stage in stages):
-            return False
         whole = self.in_tf32 if any(map(uses_tf32, stages)) else self.in_fp32
+        if whole < self.limit or runs_quantized(stages):
+            return False
         return (1 - share_in_half(stages)) * whole >= self.limit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +15,12 @@ from onnx import NodeProto, helper
 from trtbisect.accuracy.quantization.edit import Draft
 from trtbisect.accuracy.quantization.pairs import channel_axis, constant, is_layer
 from trtbisect.accuracy.quantization.steps import Steps, by_channel
-from trtbisect.accuracy.tolerance import is_quantized
+from trtbisect.accuracy.tolerance import has_steps, is_quantized
 from trtbisect.graph.index import Graph
 from trtbisect.graph.protos import is_op, node_key
 from trtbisect.support.errors import InputError
 from trtbisect.support.text import listed, read_text
-from trtbisect.trials.candidate import Candidate
+from trtbisect.trials.candidate import Built, Candidate
 
 _LINE = re.compile(r"(.+): +([0-9a-fA-F]{1,8})")
 _PER_CHANNEL_OPSET = 13
@@ -28,6 +29,11 @@ _PER_CHANNEL_OPSET = 13
 def is_calibrated(case: Candidate) -> bool:
     """TensorRT ignores the cache for a model with Q/DQ nodes."""
     return bool(case.settings.int8 and case.settings.calibration) and not is_quantized(case.graph)
+
+
+def runs_quantized(stages: Sequence[Built]) -> bool:
+    """By its own nodes, or by a cache."""
+    return any(has_steps(stage.graph) or is_calibrated(stage.case) for stage in stages)
 
 
 def require_fitting_cache(case: Candidate) -> None:

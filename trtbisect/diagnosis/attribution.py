@@ -15,7 +15,7 @@ from trtbisect.logs.advice import known_error, next_step
 from trtbisect.logs.circumstances import Circumstances
 from trtbisect.logs.culprit import BUG_KINDS, presumed_at_fault
 from trtbisect.logs.model import Failure
-from trtbisect.report.findings import Attribution
+from trtbisect.report.findings import Attribution, Diagnosis
 from trtbisect.trials.canaries import may_need_a_gpu as may_need_a_gpu
 from trtbisect.trials.candidate import Candidate
 
@@ -30,26 +30,27 @@ def attribute(
     whole: Candidate,
     repro: Candidate,
     toolchain: Toolchain,
-    cured_by_limits: bool = False,
+    diagnosis: Diagnosis | None = None,
     points_to_fix: bool = True,
     fails_any_model: bool = False,
     has_inputs: bool = False,
 ) -> Attribution:
-    """`cured_by_limits` says that the full model has built with only other shapes or a larger workspace.
-
-    `points_to_fix` is false if `fix` is what has run, or has no cure for it. `has_inputs` are the user's own.
-    """
-    settings = whole.settings
+    """`points_to_fix` is false if `fix` is what has run, or has no cure for it. `has_inputs` are the user's own."""
+    settings, diagnosis = whole.settings, diagnosis or Diagnosis()
     is_narrow = settings.fp16 or settings.bf16 or settings.int8 or settings.best or settings.fp8
     is_fp32 = not (is_narrow or has_halves(whole.graph) or is_quantized(whole.graph))
     flags = [*settings.flags(), *(["--load-inputs"] if has_inputs else [])]
-    run = Circumstances(flags, is_fp32, is_ours=True, points_to_fix=points_to_fix)
+    run = Circumstances(
+        flags, is_fp32, is_ours=True, points_to_fix=points_to_fix, has_workaround=bool(diagnosis.workarounds)
+    )
     advice, presumed, graph = next_step(failure, run), presumed_at_fault(failure), repro.graph
     if (failure.kind, failure.stage) == ("mismatch", "parse"):
         return Attribution("unsupported", "TensorRT gives no error for this, and its engine is wrong.")
     is_limited = bool(repro.settings.pools) or default_workspace_mib(toolchain) is not None
-    if cured_by_limits or presumed == "flags" or (failure.kind == "workspace" and is_limited):
-        return Attribution("flags", "Build with the flags of the workaround." if cured_by_limits else advice)
+    if diagnosis.cured_by_limits:
+        return Attribution("flags", "Build with the flags of the workaround.")
+    if presumed == "flags" or (failure.kind == "workspace" and is_limited):
+        return Attribution("flags", advice)
     was_assumed = graph.shapes and any(shape.assumed for shape in whole.graph.shapes.values())
     if failure.kind == "shape" and was_assumed and presumed != "unsupported":
         give = "Give the real sizes with --minShapes, --optShapes and --maxShapes."

@@ -224,10 +224,9 @@ class Pipeline:
         with self._keeping_the_repro("the check of the flags"):
             fails_any_model = isolation.machine.fails_any_model(repro)
         with self._keeping_the_repro("the choice of advice"):
-            is_cured = findings.diagnosis is not None and findings.diagnosis.cured_by_limits
             advise = partial(attribute, whole=original.case, toolchain=isolation.trials.toolchain)
             findings.attributions = [
-                advise(repro.failure, repro=repro.case, cured_by_limits=is_cured, fails_any_model=fails_any_model),
+                advise(repro.failure, repro=repro.case, diagnosis=findings.diagnosis, fails_any_model=fails_any_model),
                 *(advise(other.failure, repro=other.case) for other in findings.other_faults),
             ]
             if running and running.blame:

@@ -12,6 +12,7 @@ from trtbisect.logs.circumstances import (
     When,
     below_fp32,
     given,
+    guesses,
     perhaps_given,
     spelled,
     without,
@@ -27,21 +28,29 @@ _PLUGIN_FLAGS = "--plugins --staticPlugins --dynamicPlugins"
 _BY_KIND: dict[Kind, Advice] = {
     "compiler": (
         "TensorRT's compiler failed on a group of fused nodes; more workspace will not help.",
-        "Break the fusion by marking one of their tensors as an output.",
-        below_fp32("It may also help to keep those nodes in fp32."),
+        *guesses(
+            "Break the fusion by marking one of their tensors as an output.",
+            below_fp32("It may also help to keep those nodes in fp32."),
+        ),
         _SEND_A_REPRO,
     ),
     "no-kernel": (
         "TensorRT has no kernel for this layer with these types and shapes.",
-        below_fp32("Keep the layer in fp32."),
-        perhaps_given("--tacticSources=-", "Turn any disabled tactic sources back on."),
-        "Check that this release supports the GPU.",
+        *guesses(
+            below_fp32("Keep the layer in fp32."),
+            perhaps_given("--tacticSources=-", "Turn any disabled tactic sources back on."),
+            "Check that this release supports the GPU.",
+        ),
     ),
     "assertion": f"An internal check failed, which is a bug in TensorRT. {_SEND_A_REPRO}",
-    "unsupported": "This release does not support the node as it is written. Rewrite it with other operators or "
-    "types, or try a newer release.",
-    "limit": "The model exceeds a fixed limit in TensorRT, which no workspace size changes. Split the operation, "
-    "or reduce the size that the message names.",
+    "unsupported": (
+        "This release does not support the node as it is written.",
+        *guesses("Rewrite it with other operators or types, or try a newer release."),
+    ),
+    "limit": (
+        "The model exceeds a fixed limit in TensorRT, which no workspace size changes.",
+        *guesses("Split the operation, or reduce the size that the message names."),
+    ),
     "shape": "Shapes do not agree. Check --minShapes, --optShapes and --maxShapes against the model's inputs, and "
     "look for sizes that the export fixed as constants.",
     "gpu-memory": "The GPU itself ran out of memory, so raising the workspace cannot help. Free the GPU of other "
@@ -51,17 +60,19 @@ _BY_KIND: dict[Kind, Advice] = {
     "cuda-fault": (
         "A GPU kernel faulted, and the errors after the first are its echo. Run `trtbisect doctor --stress` to tell "
         "the model from the machine, such as an overclocked card.",
-        without("--tacticSources", "If the machine is sound, try other --tacticSources."),
-        below_fp32("It may also help to keep the layer that faulted first in fp32."),
+        *guesses(
+            without("--tacticSources", "If the machine is sound, try other --tacticSources."),
+            below_fp32("It may also help to keep the layer that faulted first in fp32."),
+        ),
     ),
     "crash": (
         "TensorRT crashed, which is a bug whatever the model holds.",
-        below_fp32("If only a lower precision crashes, keep the blamed nodes in fp32."),
+        *guesses(below_fp32("If only a lower precision crashes, keep the blamed nodes in fp32.")),
         _SEND_A_REPRO,
     ),
     "timeout": (
         "The build did not finish in time. Give it longer, to tell a slow build from a hang.",
-        without("--builderOptimizationLevel", "A low --builderOptimizationLevel makes it faster."),
+        *guesses(without("--builderOptimizationLevel", "A low --builderOptimizationLevel makes it faster.")),
     ),
     "mismatch": (
         "The engine's outputs are wrong.",

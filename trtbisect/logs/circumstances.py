@@ -16,6 +16,8 @@ class Circumstances:
     """trtbisect ran the build, and has asked for all the detail that there is."""
     points_to_fix: bool = True
     """False if `trtbisect fix` is what has run, or is known not to help."""
+    has_workaround: bool = False
+    """The full model was seen to build with one."""
 
     def has(self, *flags: str) -> bool:
         """Each is a name, or a name with a part of its value: --tacticSources=-CUDNN."""
@@ -52,6 +54,17 @@ def perhaps_given(flag: str, sentence: str) -> When:
 
 def below_fp32(sentence: str) -> When:
     return When(lambda run: not run.is_fp32, sentence)
+
+
+def guesses(*parts: str | When) -> tuple[When, ...]:
+    """Ways around a failure that may work. A workaround that is known to work takes their place."""
+    use_it = When(lambda run: run.has_workaround, "Build with the workaround.")
+    return use_it, *map(_without_a_workaround, parts)
+
+
+def _without_a_workaround(part: str | When) -> When:
+    guess = When(lambda _: True, part) if isinstance(part, str) else part
+    return When(lambda run: not run.has_workaround and guess.holds(run), guess.sentence)
 
 
 def spelled(advice: Advice, run: Circumstances, separator: str = " ") -> str:
